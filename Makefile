@@ -1,0 +1,38 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/ready
+PROTOC = $(BIN)/python -m grpc_tools.protoc -Ifedshot/v1=proto proto/fedshot.proto
+STUBS = --python_out=$(1) --grpc_python_out=$(1) --mypy_out=$(1) --mypy_grpc_out=$(1)
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+.PHONY: demo test test-long lint stubs
+
+demo: $(READY)
+	$(BIN)/fedshot demo
+
+test: $(READY)-dev
+	$(BIN)/pytest -n 2 -m "not slow"
+
+test-long: $(READY)-dev
+	$(BIN)/pytest -n 2 -m "slow and not docker"
+
+lint: $(READY)-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	rm -rf build/stubs && mkdir -p build/stubs
+	$(PROTOC) $(call STUBS,build/stubs)
+	diff -r -x __init__.py -x __pycache__ build/stubs/fedshot/v1 common/fedshot/v1
+
+stubs: $(READY)-dev
+	$(PROTOC) $(call STUBS,common)
+
+$(READY): pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q -c constraints.txt -e .
+	touch $@
+
+$(READY)-dev: $(READY) requirements-dev.txt
+	$(BIN)/pip install -q -c constraints.txt -e ".[dask,docker,plot,postgres]" -r requirements-dev.txt
+	touch $@

@@ -1,0 +1,56 @@
+"""[aggregator] Tallies to a result in the table's units."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from scipy.special import stdtrit
+
+from fedshot.arrays import Floats
+from fedshot.estimators import build_estimator
+from fedshot.estimators.base import Wave
+from fedshot.privacy import privacy_statement
+from fedshot.result import Finding, Result
+from fedshot.verdict import judge
+
+
+def decode_result(waves: Sequence[Wave]) -> Result:
+    """From every plan of the study, in order, each with its tally."""
+    plan = waves[-1].plan
+    estimator = build_estimator(plan)
+    workers = sum(wave.tally.workers for wave in waves)
+
+    def named(values: Floats) -> dict[str, float]:
+        return dict(zip(plan.model.names, values.tolist(), strict=True))
+
+    coefficients, details = {}, {}
+    std_error = interval = freedom = None
+    findings = [Finding("too-few-signals", "no signal has arrived")]
+    if workers:
+        estimate = estimator.decode(waves)
+        coefficients, details = named(plan.frame.coefficients(estimate.point)), estimate.details
+        findings = judge(estimator, estimate, workers)
+        if estimate.uncertainty is not None:
+            basis, freedom = plan.frame.basis, float(estimate.uncertainty.freedom)
+            variances = ((basis @ estimate.uncertainty.covariance) * basis).sum(axis=1)
+            std_error = named(np.sqrt(np.maximum(variances, 0)))
+            t = float(stdtrit(freedom, 0.975))
+            interval = {n: (c - t * std_error[n], c + t * std_error[n]) for n, c in coefficients.items()}
+    return Result(
+        formula=plan.study.formula,
+        family=plan.study.family,
+        method=plan.method,
+        reason=plan.reason,
+        bits=plan.bits,
+        max_payload_bits=max(
+            (build_estimator(w.plan).layout.bits for w in waves if w.tally.workers), default=0
+        ),
+        workers=workers,
+        estimate=coefficients,
+        std_error=std_error,
+        interval=interval,
+        freedom=freedom,
+        reliable=not any(finding.fatal for finding in findings),
+        findings=findings,
+        privacy=privacy_statement(plan.study),
+        details=details,
+    )

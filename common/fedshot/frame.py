@@ -1,0 +1,47 @@
+"""Standardised coordinates φ, derived from the study alone. The search box is [-1, 1]^d in them."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from fedshot.arrays import Floats
+from fedshot.losses import Loss
+from fedshot.objective import Objectives, Quadratic
+from fedshot.rows import Batch
+
+
+@dataclass(frozen=True)
+class Frame:
+    """Coefficients in the table's units are origin + basis·φ."""
+
+    loss: Loss
+    origin: Floats  # (d,)
+    basis: Floats  # (d, d)
+    unit: float  # labels and eta are divided by this
+    ridge: Floats  # (d,) the penalty on each coefficient, in the table's units
+
+    @property
+    def d(self) -> int:
+        return len(self.origin)
+
+    @cached_property
+    def penalty(self) -> Quadratic:
+        """The ridge penalty in φ. It is public, so the aggregator can add it and no bits carry it."""
+        weighted = self.basis.T * self.ridge / self.unit**2
+        return Quadratic(weighted @ self.basis, weighted @ self.origin)
+
+    def objectives(self, batch: Batch) -> Objectives:
+        offset = batch.x @ self.origin
+        if batch.offset is not None:
+            offset += batch.offset
+        z = batch.x @ (self.basis / self.unit)
+        return Objectives(self.loss, z, batch.y / self.unit, offset / self.unit)
+
+    def coefficients(self, points: Floats) -> Floats:
+        """(..., d) points in the table's units."""
+        return self.origin + points @ self.basis.T
+
+    def points(self, coefficients: Floats) -> Floats:
+        """(d,) coefficients as a point φ."""
+        return np.asarray(np.linalg.solve(self.basis, coefficients - self.origin))

@@ -1,0 +1,119 @@
+"""What follows from a study's declared columns if they are taken as independent of each other."""
+
+import numpy as np
+
+from fedshot.arrays import Floats
+from fedshot.errors import InputError
+from fedshot.losses import find_loss
+from fedshot.model import Factor, Model
+from fedshot.rows import Batch
+from fedshot.study import Study
+
+
+def numeric_facts(study: Study, variable: str) -> tuple[float, float, float, float]:
+    """(lowest, highest, centre, spread). The last two default to those of an even spread over the range."""
+    column = study.columns.get(variable)
+    if column is None or column.range is None:
+        raise InputError(f"the study gives no range for {variable!r}; add it under [columns]")
+    low, high = column.range
+    centre = (low + high) / 2 if column.centre is None else column.centre
+    spread = (high - low) / 12**0.5 if column.spread is None else column.spread
+    return low, high, centre, spread
+
+
+def level_shares(study: Study, variable: str) -> dict[str, float]:
+    column = study.columns[variable]
+    levels = column.levels or ()
+    counts = np.maximum(column.counts or [1] * len(levels), 1)
+    return dict(zip(levels, (counts / counts.sum()).tolist(), strict=True))
+
+
+def mean_and_spread(study: Study, factor: Factor) -> tuple[float, float]:
+    if factor.level is None:
+        return numeric_facts(study, factor.variable)[2:]
+    share = level_shares(study, factor.variable)[factor.level]
+    return share, (share * (1 - share)) ** 0.5
+
+
+def second_moments(study: Study, model: Model) -> Floats:
+    """E[x·xᵀ] of the design matrix."""
+    moments = np.ones((len(model.terms),) * 2)
+    by_term = [{(f.variable, f.level is None): f for f in term.factors} for term in model.terms]
+    for variable, numeric in dict.fromkeys(key for factors in by_term for key in factors):
+        factors = [factors.get((variable, numeric)) for factors in by_term]
+        mean, spread = np.array([mean_and_spread(study, f) if f else (1.0, 0.0) for f in factors]).T
+        if numeric:
+            moments *= np.outer(mean, mean) + np.outer(spread, spread)
+        else:
+            # Two indicators of one column are never 1 together, unless they are the same.
+            both = [[1.0 if not (f and g) else (f == g) / share for g in factors]
+                    for f, share in zip(factors, mean, strict=True)]  # fmt: skip
+            moments *= np.outer(mean, mean) * both
+    return moments
+
+
+def term_ranges(study: Study, model: Model) -> tuple[Floats, Floats]:
+    """The lowest and highest value of each column of the design matrix."""
+    ranges = []
+    for term in model.terms:
+        ends = np.ones(1)
+        for factor in term.factors:
+            own = numeric_facts(study, factor.variable)[:2] if factor.level is None else (0.0, 1.0)
+            ends = np.outer(ends, own).ravel()
+            ends = np.array([ends.min(), ends.max()])
+        ranges.append((ends[0], ends[-1]))
+    low, high = np.array(ranges).T
+    return low, high
+
+
+def standardise(study: Study, model: Model) -> tuple[Floats, Floats, float]:
+    """The frame's origin, basis and unit.
+
+    By default the origin fits the response's centre, and the basis whitens the design matrix as far as the
+    declared columns allow, which undoes raw years, rare levels and interactions alike.
+    """
+    family, d = find_loss(study.family), len(model.terms)
+    centre, spread = mean_and_spread(study, model.response)
+    unit = (spread or 1.0) if family.scaled else 1.0
+    if study.box is not None:
+        low, high = study.box
+        return np.full(d, (low + high) / 2), np.eye(d) * (high - low) / 2, unit
+
+    moments = second_moments(study, model)
+    size = np.sqrt(np.diag(moments))
+    size[size == 0] = 1
+    root = np.linalg.cholesky(moments / np.outer(size, size) + 1e-14 * d * np.eye(d))
+    whitening = np.triu(np.linalg.inv(root).T) / size[:, None]
+
+    level = family().link(centre) - (mean_and_spread(study, model.offset)[0] if model.offset else 0.0)
+    intercept = np.array([not term.factors for term in model.terms])
+    if intercept.any():
+        origin = level * intercept
+    else:
+        means = np.array([np.prod([mean_and_spread(study, f)[0] for f in t.factors]) for t in model.terms])
+        origin = level * whitening @ (whitening.T @ means)
+    return origin, whitening * unit * (study.radius or family.radius), unit
+
+
+def stand_in_rows(study: Study, model: Model, workers: int, n: int) -> Batch:
+    """Made-up rows with the declared columns, from which a method judges the size of what it will send."""
+    rng = np.random.default_rng(0)
+    drawn: dict[tuple[str, bool], Floats] = {}
+
+    def draw(factor: Factor) -> Floats:
+        key = (factor.variable, factor.level is None)
+        if factor.level is None:
+            low, high, centre, spread = numeric_facts(study, factor.variable)
+            return drawn.setdefault(key, np.clip(rng.normal(centre, spread, (workers, n)), low, high))
+        shares = level_shares(study, factor.variable)
+        chosen = drawn.setdefault(key, rng.choice(len(shares), (workers, n), p=list(shares.values())) * 1.0)
+        return np.asarray(chosen == list(shares).index(factor.level), np.float64)
+
+    x: Floats = np.ones((workers, n, len(model.terms)))
+    for j, term in enumerate(model.terms):
+        for factor in term.factors:
+            x[..., j] *= draw(factor)
+    y = draw(model.response)
+    if find_loss(study.family)().bad_labels(y):  # a yes/no outcome
+        y = (rng.random((workers, n)) < mean_and_spread(study, model.response)[0]) * 1.0
+    return Batch(x, y, draw(model.offset) if model.offset else None)

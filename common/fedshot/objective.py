@@ -1,0 +1,113 @@
+"""The losses of a batch of workers, as functions of the standardised coefficients φ."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from fedshot.arrays import Bools, Floats, Ints
+from fedshot.losses import Loss
+
+NEWTON_STEPS = 100
+HALVINGS = 40
+
+
+@dataclass(frozen=True)
+class Quadratic:
+    """φᵀ·curvature·φ/2 + slope·φ."""
+
+    curvature: Floats  # (d, d)
+    slope: Floats  # (d,)
+
+    @classmethod
+    def around(cls, centre: Floats, curvature: Floats) -> "Quadratic":
+        return cls(curvature, -curvature @ centre)
+
+    def __add__(self, other: "Quadratic") -> "Quadratic":
+        return Quadratic(self.curvature + other.curvature, self.slope + other.slope)
+
+    def __mul__(self, weight: float) -> "Quadratic":
+        return Quadratic(self.curvature * weight, self.slope * weight)
+
+    def gradient(self, points: Floats) -> Floats:
+        """At (..., d) points."""
+        return np.asarray((points[..., None, :] @ self.curvature)[..., 0, :] + self.slope)
+
+    def value(self, points: Floats) -> Floats:
+        return np.asarray(((self.gradient(points) + self.slope) * points).sum(axis=-1) / 2)
+
+
+@dataclass(frozen=True)
+class Objectives:
+    """Each worker's mean loss over its n rows, with eta = z·φ + offset and no penalty.
+
+    Points are (k, d), one for each worker, or (d,), one for all.
+    """
+
+    loss: Loss
+    z: Floats  # (k, n, d)
+    y: Floats  # (k, n)
+    offset: Floats  # (k, n)
+
+    def __getitem__(self, workers: Ints | slice) -> "Objectives":
+        return replace(self, z=self.z[workers], y=self.y[workers], offset=self.offset[workers])
+
+    @property
+    def n(self) -> int:
+        return int(self.z.shape[1])
+
+    def rows(self, part: slice) -> "Objectives":
+        return replace(self, z=self.z[:, part], y=self.y[:, part], offset=self.offset[:, part])
+
+    def eta(self, points: Floats) -> Floats:
+        return np.asarray((self.z @ points[..., None])[..., 0] + self.offset)
+
+    def value(self, points: Floats) -> Floats:
+        return np.asarray(self.loss.value(self.eta(points), self.y).mean(axis=1))
+
+    def gradient(self, points: Floats) -> Floats:
+        slopes = self.loss.slope(self.eta(points), self.y)
+        return np.asarray((slopes[:, None, :] @ self.z)[:, 0] / self.n)
+
+    def curvature(self, points: Floats) -> Floats:
+        weights = self.loss.curvature(self.eta(points), self.y)
+        return np.asarray((self.z * weights[..., None]).mT @ self.z / self.n)
+
+    def minimise(self, penalty: Quadratic, start: Floats, tolerance: float = 1e-12) -> tuple[Floats, Bools]:
+        """Each worker's minimiser of its loss plus the penalty, and whether it was reached.
+
+        Damped Newton steps. Each worker stops by itself, so its answer does not depend on the batch.
+        The penalty must make every worker's curvature invertible.
+        """
+        points = np.broadcast_to(start, (len(self.z), self.z.shape[2])).copy()
+        active, rest = np.arange(len(points)), self
+        for _ in range(NEWTON_STEPS):
+            here = points[active]
+            gradient = rest.gradient(here) + penalty.gradient(here)
+            step = np.linalg.solve(rest.curvature(here) + penalty.curvature, gradient[..., None])[..., 0]
+            if self.loss.quadratic:
+                return here - step, np.ones(len(points), bool)
+            gain = (gradient * step).sum(axis=1)
+            going = np.flatnonzero(gain > tolerance)
+            if len(going) < len(active):
+                points[active] = here - step
+                active, rest = active[going], rest[going]
+                here, step, gain = here[going], step[going], gain[going]
+            if not len(active):
+                break
+            points[active] = rest._backtrack(penalty, here, step, gain)
+        reached = np.ones(len(points), bool)
+        reached[active] = False
+        return points, reached
+
+    def _backtrack(self, penalty: Quadratic, here: Floats, step: Floats, gain: Floats) -> Floats:
+        before = self.value(here) + penalty.value(here)
+        there = here - step
+        pending, rest = np.arange(len(here)), self
+        for halvings in range(HALVINGS):
+            after = rest.value(there[pending]) + penalty.value(there[pending])
+            pending = pending[~(after <= before[pending] - 0.1 * gain[pending] / 2**halvings)]
+            if not len(pending):
+                break
+            rest = self[pending]
+            there[pending] = here[pending] - step[pending] / 2 ** (halvings + 1)
+        return there

@@ -1,0 +1,23 @@
+"""[analyst] A study to its first plan."""
+
+import msgspec
+
+from fedshot.estimators import build_estimator, find_method
+from fedshot.marginals import standardise
+from fedshot.model import Model
+from fedshot.plan import Plan
+from fedshot.study import Study
+
+
+def first_plan(study: Study, model: Model) -> Plan:
+    """The plan knows only what the study says. A study that cannot work is refused here."""
+    origin, basis, unit = standardise(study, model)
+    name = "average" if study.method == "auto" else study.method
+    draft = Plan(
+        study=study, model=model, origin=origin.tolist(), basis=basis.tolist(), unit=unit, method=name, bits=1
+    )
+    method = find_method(name)
+    plan = method.design(msgspec.structs.replace(draft, bits=study.bits or method.default_bits(draft)))
+    plan = Plan.from_bytes(plan.data)  # exactly what a worker will see
+    build_estimator(plan)
+    return plan

@@ -1,0 +1,33 @@
+"""What a study found. The fields are the keys of the JSON output."""
+
+from typing import Any
+
+from msgspec import Struct
+
+
+class Finding(Struct, frozen=True):
+    """One reason to doubt the result, or with `fatal` false, something to know about it."""
+
+    kind: str  # such as "too-few-signals", "collinear" or "edge-of-box"
+    message: str
+    fatal: bool = True
+
+
+class Result(Struct, frozen=True, kw_only=True):
+    formula: str
+    family: str
+    method: str
+    reason: str  # why `auto` chose the method
+    bits: int
+    max_payload_bits: int
+    workers: int
+    estimate: dict[str, float]  # empty until a signal arrives
+    std_error: dict[str, float] | None
+    interval: dict[str, tuple[float, float]] | None  # 95%
+    freedom: float | None  # of the t distribution behind the intervals
+    reliable: bool
+    findings: list[Finding]
+    privacy: str  # what the aggregator can learn
+    details: dict[str, Any]  # the method's own
+    pooled: dict[str, float] | None = None  # rehearsals only
+    pooled_std_error: dict[str, float] | None = None

@@ -1,0 +1,109 @@
+"""What the aggregator keeps of signals: exact integer sums, so that order and merging change nothing."""
+
+import io
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedshot.arrays import Floats, Ints
+
+MAX_GROUPS = 1 << 10
+LOW_BITS = 32
+LOW_MASK = (1 << LOW_BITS) - 1
+
+
+@dataclass(frozen=True, eq=False)
+class Tally:
+    """A sparse table of 95-bit sums, with a row for each (cell, group) that received something.
+
+    A group is a fixed set of ids. What a cell and a column mean is the estimator's choice.
+    """
+
+    workers: int
+    keys: Ints  # (rows,) cell · MAX_GROUPS + group, ascending
+    high: Ints  # (rows, columns); a sum is high · 2³² + low
+    low: Ints  # in [0, 2³²)
+
+    @classmethod
+    def empty(cls) -> "Tally":
+        return cls(0, np.zeros(0, np.int64), np.zeros((0, 0), np.int64), np.zeros((0, 0), np.int64))
+
+    @classmethod
+    def of(cls, workers: int, groups: Ints, values: Ints, cells: Ints | int = 0) -> "Tally":
+        """Add up the rows of `values` by group and cell. Cells are below 2⁵³."""
+        keys = cells * MAX_GROUPS + groups
+        if len(values) * max(int(values.max(initial=0)), -int(values.min(initial=0))) < 2**62:
+            keys, (low,) = _add_by_key(keys, values)
+            return cls.carried(workers, keys, np.zeros_like(low), low)
+        keys, (high, low) = _add_by_key(keys, values >> LOW_BITS, values & LOW_MASK)
+        return cls.carried(workers, keys, high, low)
+
+    @classmethod
+    def carried(cls, workers: int, keys: Ints, high: Ints, low: Ints) -> "Tally":
+        """From limbs whose low part may be out of range."""
+        return cls(workers, keys, high + (low >> LOW_BITS), low & LOW_MASK)
+
+    @classmethod
+    def merge(cls, tallies: Iterable["Tally"]) -> "Tally":
+        parts = [tally for tally in tallies if tally.workers]
+        if len(parts) < 2:
+            return parts[0] if parts else cls.empty()
+        keys = np.unique(np.concatenate([part.keys for part in parts]))
+        high, low = np.zeros((2, len(keys), parts[0].low.shape[1]), np.int64)
+        for part in parts:
+            rows = slice(None) if len(part.keys) == len(keys) else np.searchsorted(keys, part.keys)
+            high[rows] += part.high
+            low[rows] += part.low
+        return cls.carried(sum(part.workers for part in parts), keys, high, low)
+
+    def __add__(self, other: "Tally") -> "Tally":
+        return Tally.merge([self, other])
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Tally) and self.to_bytes() == other.to_bytes()
+
+    @property
+    def groups(self) -> Ints:
+        return self.keys % MAX_GROUPS
+
+    @property
+    def cells(self) -> Ints:
+        return self.keys // MAX_GROUPS
+
+    @property
+    def sums(self) -> Floats:
+        """(rows, columns), each rounded once to the nearest float."""
+        return self.high * float(1 << LOW_BITS) + self.low
+
+    def without_groups(self) -> "Tally":
+        """All groups added together. A small group can give a signal away; this is what may be kept."""
+        keys, (high, low) = _add_by_key(self.cells * MAX_GROUPS, self.high, self.low)
+        return Tally.carried(self.workers, keys, high, low)
+
+    def to_bytes(self) -> bytes:
+        buffer = io.BytesIO()
+        for array in (np.array(self.workers), self.keys, self.high, self.low):
+            np.save(buffer, np.asarray(array, "<i8", order="C"))
+        return buffer.getvalue()
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> "Tally":
+        buffer = io.BytesIO(data)
+        workers, keys, high, low = (np.load(buffer) for _ in range(4))
+        return cls(int(workers), keys, high, low)
+
+
+def fixed_point(values: Floats, fraction_bits: int) -> Ints:
+    """Round each worker's numbers to integers before they are added, so that the sum is exact."""
+    return np.rint(values * 2.0**fraction_bits).astype(np.int64)
+
+
+def _add_by_key(keys: Ints, *tables: Ints) -> tuple[Ints, list[Ints]]:
+    if len(keys) == 0:
+        return keys, list(tables)
+    # numpy sorts 16-bit keys by radix, several times faster.
+    order = np.argsort(keys.astype(np.uint16), kind="stable") if keys.max() < 1 << 16 else np.argsort(keys)
+    keys = keys[order]
+    starts = np.flatnonzero(np.diff(keys, prepend=-1))
+    return keys[starts], [np.add.reduceat(table.take(order, axis=0), starts, axis=0) for table in tables]

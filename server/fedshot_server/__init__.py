@@ -1,0 +1,1 @@
+"""The aggregator: collects signals and computes the result."""

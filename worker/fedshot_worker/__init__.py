@@ -1,0 +1,1 @@
+"""The worker: reads rows, encodes one signal and sends it."""

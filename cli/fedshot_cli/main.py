@@ -1,0 +1,55 @@
+"""The `fedshot` command. Commands import the library inside their functions, to keep start-up short."""
+
+import sys
+from typing import Annotated, NoReturn
+
+import typer
+
+from fedshot.errors import FedshotError, InputError
+from fedshot_cli import analysis
+from fedshot_cli.output import note
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command()(analysis.init)
+app.command()(analysis.fit)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"fedshot {version('fedshot')}")
+        raise typer.Exit
+
+
+@app.callback()
+def fedshot(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Fit a model over data that stays on many machines, with one message of at most B bits from each."""
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    note(f"fedshot: {' '.join(message.splitlines())}")
+    sys.exit(status)
+
+
+def main() -> None:
+    try:
+        app(prog_name="fedshot")
+    except FedshotError as error:
+        _fail(str(error), 2 if isinstance(error, InputError) else 1)
+    except OSError as error:
+        _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error), 1)
+    except MemoryError:
+        _fail("out of memory", 1)
+    except KeyboardInterrupt:
+        _fail("interrupted", 130)

@@ -1,0 +1,62 @@
+"""What commands print. Results go to standard output; notes and progress go to standard error."""
+
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from fedshot.text import aligned, printable
+
+if TYPE_CHECKING:
+    from fedshot.result import Result
+
+
+def note(text: str) -> None:
+    if text:
+        print(printable(text), file=sys.stderr, flush=True)
+
+
+def print_json(value: object) -> None:
+    import msgspec
+
+    sys.stdout.buffer.write(msgspec.json.encode(value) + b"\n")
+    sys.stdout.flush()
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    print(aligned(header, rows))
+
+
+def show_result(
+    result: "Result",
+    *,
+    as_json: bool = False,
+    report: Path | None = None,
+    extra: Mapping[str, Any] | None = None,
+) -> None:
+    """Print a result, with `extra` keys in its JSON, and write its report if asked."""
+    import msgspec
+
+    from fedshot.summary import summarise
+
+    if as_json:
+        print_json({**msgspec.to_builtins(result), **(extra or {})})
+    else:
+        print(summarise(result), flush=True)
+
+
+@contextmanager
+def progress(description: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
+    """Yields a function that advances a bar. Nothing is drawn unless standard error is a terminal."""
+    if not sys.stderr.isatty():
+        yield lambda steps: None
+        return
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+    counter = [] if total is None else [MofNCompleteColumn()]
+    columns = [TextColumn("{task.description}", markup=False), BarColumn(), *counter, TimeElapsedColumn()]
+    with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task(printable(description), total=total)
+        yield lambda steps: bar.advance(task, steps)

@@ -1,0 +1,60 @@
+"""What the text in a table's cell means."""
+
+import math
+import re
+import unicodedata
+from collections.abc import Iterable
+from decimal import Decimal
+
+MISSING = frozenset(["", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null"])
+MISSING_NUMBER = frozenset(["na", "n/a", "none", "null", "."])  # in any letter case
+YES_NO = {"yes": 1.0, "y": 1.0, "true": 1.0, "t": 1.0, "no": 0.0, "n": 0.0, "false": 0.0, "f": 0.0}
+
+_PLAIN_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d{1,3})?")
+_FRACTION = re.compile(r"[+-]?\d*([.,])\d+([eE][+-]?\d+)?")
+_MAYBE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
+_DRESSED_NUMBER = re.compile(r"[-+−($€£¥ ]*[.,]?\d[\d.,'\s]*([eE][+-]?\d+)?[-)%$€£¥ ]*")
+
+
+def clean(text: str) -> str:
+    """Without padding, and with one spelling for each accented letter."""
+    return unicodedata.normalize("NFC", text.strip("\0").strip())
+
+
+def loosely(name: str) -> str:
+    """Equal for names that differ only in letter case, spacing or separators."""
+    return re.sub(r"[\s_.-]+", " ", unicodedata.normalize("NFKC", name).casefold()).strip()
+
+
+def level_key(text: str) -> Decimal | str:
+    """Equal for two spellings of one level, such as 2 and 2.0, or TRUE and true."""
+    if _PLAIN_NUMBER.fullmatch(text):
+        return Decimal(text)
+    return text.capitalize() if text.lower() in ("true", "false") else clean(text)
+
+
+def decimal_mark(texts: Iterable[str], usual: str) -> str:
+    """The mark that these numbers prove. 1,234 and 1.234 prove nothing: either may be a thousand."""
+    fractions = (_FRACTION.fullmatch(text) for text in texts if not _MAYBE_THOUSANDS.fullmatch(text))
+    marks = {fraction[1] for fraction in fractions if fraction}
+    return marks.pop() if len(marks) == 1 else usual
+
+
+def to_number(text: str, mark: str) -> float | None:
+    """NaN for a missing value, and None for text that is not a number."""
+    word = text.lower()
+    if word in MISSING_NUMBER:
+        return math.nan
+    if word in YES_NO:
+        return YES_NO[word]
+    if "_" in text or (mark == "," and "." in text):
+        return None
+    try:
+        return float(text.replace(mark, ".").replace("−", "-"))
+    except ValueError:
+        return None
+
+
+def looks_numeric(text: str) -> bool:
+    """Also true of $1,200 and (5), which should be refused as numbers and not taken for categories."""
+    return _DRESSED_NUMBER.fullmatch(text) is not None

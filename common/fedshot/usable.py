@@ -1,0 +1,109 @@
+"""The rows of a table that a model can use: those with no missing value in its columns."""
+
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+from fedshot import limits
+from fedshot.arrays import Floats, Ids, Ints
+from fedshot.cells import level_key
+from fedshot.columns import Labels, Values, is_missing
+from fedshot.errors import InputError, unknown
+from fedshot.losses import Loss
+from fedshot.table import Table
+from fedshot.transforms import TRANSFORMS, variable_key
+
+
+class UsableRows:
+    def __init__(self, table: Table, numbers: Collection[str], labels: Collection[str]) -> None:
+        self.table = table
+        self._numbers = {column: table.numbers(column) for column in numbers}
+        self._labels = {column: table.labels(column) for column in labels}
+        self.missing: dict[str, int] = {}  # by column
+        dropped = np.zeros(len(table), bool)
+        columns: dict[str, Values] = {**self._labels, **self._numbers}
+        for column, values in columns.items():
+            gaps = is_missing(values)
+            if gaps.any():
+                self.missing[column] = int(gaps.sum())
+                dropped |= gaps
+        self.index: Ints = np.flatnonzero(~dropped)  # in the table
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    def require_rows(self) -> None:
+        if not len(self):
+            cause = f": values are missing in {self.describe_missing()}" if self.missing else ""
+            raise InputError(f"{self.table.name} has no usable rows{cause}")
+
+    def describe_missing(self) -> str:
+        return ", ".join(f"{column} ({count:,})" for column, count in self.missing.items())
+
+    def error(self, column: str, row: int | np.intp, problem: str) -> InputError:
+        return self.table.error(column, int(self.index[row]), problem)
+
+    def labels(self, column: str) -> Labels:
+        return self._labels[column][self.index] if self.missing else self._labels[column]
+
+    def numbers(self, column: str, transform: str = "identity") -> Floats:
+        """All finite."""
+        if transform not in TRANSFORMS:
+            raise unknown("transform", transform, TRANSFORMS)
+        raw = self._numbers[column][self.index] if self.missing else self._numbers[column]
+        with np.errstate(all="ignore"):
+            values = TRANSFORMS[transform](raw)
+        if len(values) and not -limits.MAX_VALUE <= values.min() <= values.max() <= limits.MAX_VALUE:
+            row = np.argmin(np.abs(values) <= limits.MAX_VALUE)
+            problem = "is too large" if np.isfinite(values[row]) else "is not finite"
+            raise self.error(column, row, f"{variable_key(f'{raw[row]:g}', transform)} {problem}")
+        return values
+
+    def response(self, column: str, transform: str, loss: Loss) -> Floats:
+        """Labels that the loss accepts. An outcome of -1 and 1 is one of 0 and 1."""
+        y = self.numbers(column, transform)
+        demand = loss.bad_labels(y)
+        if demand is None:
+            return y
+        if is_yes_no(loss) and (np.abs(y) == 1).all():
+            return (y + 1) / 2
+        low, high = 0, len(y) - 1  # a loss judges whole arrays, so halve the way to its first bad label
+        while low < high:
+            middle = (low + high) // 2
+            low, high = (low, middle) if loss.bad_labels(y[low : middle + 1]) else (middle + 1, high)
+        raise self.error(column, low, f"the response is {y[low]:g}, and must be {demand}")
+
+    def level_codes(self, column: str, levels: Sequence[str]) -> Ints:
+        """Each row's place among the levels."""
+        labels = self.labels(column)
+        places = {level_key(level): place for place, level in enumerate(levels)}
+        codes = np.array([places.get(level_key(text), -1) for text in labels.texts], np.int64)[labels.codes]
+        if (codes < 0).any():
+            row = codes.argmin()
+            text = labels.texts[labels.codes[row]]
+            raise self.error(
+                column, row, f"the study does not list this {unknown('level', text[:60], levels)}"
+            )
+        return codes
+
+    def workers(self, column: str) -> tuple[Ints, Ids]:
+        """Each row's worker, numbered in order of first appearance, and the workers' ids."""
+        labels = self.labels(column)
+        first_rows = np.full(len(labels.texts), len(labels))
+        np.minimum.at(first_rows, labels.codes, np.arange(len(labels)))
+        order = np.argsort(first_rows)[: np.count_nonzero(first_rows < len(labels))]
+        numbers = np.empty(len(labels.texts), np.int64)
+        numbers[order] = np.arange(len(order))
+
+        # pandas turns whole numbers into floats as soon as one is missing.
+        suffix = ".0" if labels.from_floats else ""
+        ids = [labels.texts[code].removesuffix(suffix).encode() for code in order.tolist()]
+        for worker, text in enumerate(ids):
+            if len(text) > limits.MAX_ID_BYTES or 0 in text:
+                problem = f"a worker id has at most {limits.MAX_ID_BYTES} bytes, and no NUL among them"
+                raise self.error(column, first_rows[order[worker]], problem)
+        return numbers[labels.codes], np.array(ids, np.bytes_)
+
+
+def is_yes_no(loss: Loss) -> bool:
+    return loss.bad_labels(np.array([0.0, 1.0])) is None and loss.bad_labels(np.array([2.0])) is not None

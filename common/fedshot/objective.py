@@ -9,6 +9,16 @@ from fedshot.losses import Loss
 
 NEWTON_STEPS = 100
 HALVINGS = 40
+LIGHT_PENALTY = 1e-4  # gives a worker with fewer rows than coefficients one minimiser
+FEW_COLUMNS = 6  # up to here, a loop over columns beats numpy's product of many tiny matrices
+
+
+def dot(vectors: Floats, others: Floats) -> Floats:
+    """Along the last axis, which is short. Each result is the same, to the last bit, in any batch."""
+    total = vectors[..., 0] * others[..., 0]
+    for column in range(1, vectors.shape[-1]):
+        total += vectors[..., column] * others[..., column]
+    return total
 
 
 @dataclass(frozen=True)
@@ -30,6 +40,11 @@ class Quadratic:
 
     def gradient(self, points: Floats) -> Floats:
         """At (..., d) points."""
+        if len(self.slope) <= FEW_COLUMNS:
+            columns = [
+                dot(points, row) + slope for row, slope in zip(self.curvature.T, self.slope, strict=True)
+            ]
+            return np.moveaxis(np.array(columns), 0, -1)
         return np.asarray((points[..., None, :] @ self.curvature)[..., 0, :] + self.slope)
 
     def value(self, points: Floats) -> Floats:
@@ -55,22 +70,35 @@ class Objectives:
     def n(self) -> int:
         return int(self.z.shape[1])
 
-    def rows(self, part: slice) -> "Objectives":
-        return replace(self, z=self.z[:, part], y=self.y[:, part], offset=self.offset[:, part])
+    def rows(self, chosen: Ints) -> "Objectives":
+        """With only these (k, rows) of each worker."""
+        index = chosen + self.n * np.arange(len(chosen))[:, None]
+        z = self.z.reshape(-1, self.z.shape[2]).take(index, axis=0)
+        return replace(self, z=z, y=self.y.take(index), offset=self.offset.take(index))
 
     def eta(self, points: Floats) -> Floats:
-        return np.asarray((self.z @ points[..., None])[..., 0] + self.offset)
+        if self.n == 1 and self.z.shape[2] <= FEW_COLUMNS:
+            return dot(self.z[:, 0], points)[..., None] + self.offset
+        return np.asarray((self.z @ np.ascontiguousarray(points)[..., None])[..., 0] + self.offset)
 
     def value(self, points: Floats) -> Floats:
         return np.asarray(self.loss.value(self.eta(points), self.y).mean(axis=1))
 
     def gradient(self, points: Floats) -> Floats:
         slopes = self.loss.slope(self.eta(points), self.y)
+        if self.n == 1:
+            return np.multiply(self.z[:, 0], slopes, order="F" if self.z.shape[2] <= FEW_COLUMNS else "C")
         return np.asarray((slopes[:, None, :] @ self.z)[:, 0] / self.n)
 
     def curvature(self, points: Floats) -> Floats:
         weights = self.loss.curvature(self.eta(points), self.y)
         return np.asarray((self.z * weights[..., None]).mT @ self.z / self.n)
+
+    def own_minimisers(self, penalty: Quadratic) -> Floats:
+        """The paper's θⁱ: (k, d) points of the search box."""
+        origin = np.zeros(self.z.shape[2])
+        light = Quadratic.around(origin, LIGHT_PENALTY * np.eye(len(origin)))
+        return np.clip(self.minimise(penalty + light, origin)[0], -1, 1)
 
     def minimise(self, penalty: Quadratic, start: Floats, tolerance: float = 1e-12) -> tuple[Floats, Bools]:
         """Each worker's minimiser of its loss plus the penalty, and whether it was reached.

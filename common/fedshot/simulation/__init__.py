@@ -1,0 +1,8 @@
+"""Synthetic experiments, through the same plans and packed bits as a deployment."""
+
+from fedshot.simulation.executors import open_pool
+from fedshot.simulation.experiment import Experiment, Summary, simulate
+from fedshot.simulation.fleet import SyntheticFleet
+from fedshot.simulation.problems import PROBLEMS
+
+__all__ = ["PROBLEMS", "Experiment", "Summary", "SyntheticFleet", "open_pool", "simulate"]

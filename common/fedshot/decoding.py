@@ -2,14 +2,13 @@
 
 from collections.abc import Sequence
 
-import numpy as np
 from scipy.special import stdtrit
 
-from fedshot.arrays import Floats
 from fedshot.estimators import build_estimator
 from fedshot.estimators.base import Wave
 from fedshot.privacy import privacy_statement
 from fedshot.result import Finding, Result
+from fedshot.robust import decode_guarded
 from fedshot.verdict import judge
 
 
@@ -19,20 +18,16 @@ def decode_result(waves: Sequence[Wave]) -> Result:
     estimator = build_estimator(plan)
     workers = sum(wave.tally.workers for wave in waves)
 
-    def named(values: Floats) -> dict[str, float]:
-        return dict(zip(plan.model.names, values.tolist(), strict=True))
-
     coefficients, details = {}, {}
     std_error = interval = freedom = None
     findings = [Finding("too-few-signals", "no signal has arrived")]
     if workers:
-        estimate = estimator.decode(waves)
-        coefficients, details = named(plan.frame.coefficients(estimate.point)), estimate.details
+        estimate = decode_guarded(estimator, waves)
+        coefficients, details = plan.named(plan.frame.coefficients(estimate.point)), estimate.details
         findings = judge(estimator, estimate, workers)
         if estimate.uncertainty is not None:
-            basis, freedom = plan.frame.basis, float(estimate.uncertainty.freedom)
-            variances = ((basis @ estimate.uncertainty.covariance) * basis).sum(axis=1)
-            std_error = named(np.sqrt(np.maximum(variances, 0)))
+            freedom = float(estimate.uncertainty.freedom)
+            std_error = plan.named(estimate.uncertainty.std_errors(plan.frame.basis))
             t = float(stdtrit(freedom, 0.975))
             interval = {n: (c - t * std_error[n], c + t * std_error[n]) for n, c in coefficients.items()}
     return Result(

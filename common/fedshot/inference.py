@@ -5,19 +5,35 @@ import numpy as np
 from fedshot.arrays import Floats
 from fedshot.estimators.base import Uncertainty
 
+FLAT = 1e-11  # a curvature this far below the largest is rounding error
+
 
 def group_count(columns: int) -> int:
     """Enough groups for standard errors good to 3%, or fewer where each group's sums are large."""
     return min(512, max(64, 2**20 // columns))
 
 
-def sandwich(scores: Floats, curvatures: Floats) -> Uncertainty | None:
+def invert(curvature: Floats, floor: float = 0.0) -> Floats:
+    """The inverse on the directions whose curvature is above the floor. The data say nothing of the others."""
+    strengths, directions = np.linalg.eigh(curvature)
+    kept = strengths > max(floor, FLAT * strengths[-1], 0)
+    return np.asarray((directions[:, kept] / strengths[kept]) @ directions[:, kept].T)
+
+
+def sandwich(scores: Floats, curvatures: Floats, inverse: Floats | None = None) -> Uncertainty | None:
     """From each group's (groups, d) gradient at the estimate and its (groups, d, d) curvature."""
-    groups = len(scores)
+    groups, d = scores.shape
     if groups < 2:
         return None
-    total = curvatures.sum(axis=0)
-    moves = scores @ np.linalg.pinv(total).T
-    jitter = 1e-12 * np.abs(np.diag(total)).max() * np.eye(len(total))
-    shifts = np.linalg.solve(total - curvatures + jitter, scores[..., None])[..., 0]
+    if inverse is None:
+        inverse = np.linalg.pinv(curvatures.sum(axis=0))
+    moves = scores @ inverse.T
+    # The margin keeps this solvable when one group alone informs a direction.
+    shifts = np.linalg.solve((1 + 1e-9) * np.eye(d) - inverse @ curvatures, moves[..., None])[..., 0]
     return Uncertainty(moves.T @ moves * groups / (groups - 1), groups - 1, shifts)
+
+
+def distance(basis: Floats, error: Floats, covariance: Floats) -> float:
+    """The root mean square, over coefficients, of an error's size in standard errors. Both are (d, d) in φ."""
+    errors, variances = (((basis @ matrix) * basis).sum(axis=1) for matrix in (error, covariance))
+    return float(np.sqrt(np.mean(np.maximum(errors, 0) / np.maximum(variances, 1e-300))))

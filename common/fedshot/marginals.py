@@ -6,6 +6,7 @@ from fedshot.arrays import Floats
 from fedshot.errors import InputError
 from fedshot.losses import find_loss
 from fedshot.model import Factor, Model
+from fedshot.plan import Plan
 from fedshot.rows import Batch
 from fedshot.study import Study
 
@@ -35,6 +36,10 @@ def mean_and_spread(study: Study, factor: Factor) -> tuple[float, float]:
     return share, (share * (1 - share)) ** 0.5
 
 
+def factor_range(study: Study, factor: Factor) -> tuple[float, float]:
+    return numeric_facts(study, factor.variable)[:2] if factor.level is None else (0.0, 1.0)
+
+
 def second_moments(study: Study, model: Model) -> Floats:
     """E[x·xᵀ] of the design matrix."""
     moments = np.ones((len(model.terms),) * 2)
@@ -52,14 +57,17 @@ def second_moments(study: Study, model: Model) -> Floats:
     return moments
 
 
+def term_means(study: Study, model: Model) -> Floats:
+    return np.array([np.prod([mean_and_spread(study, f)[0] for f in term.factors]) for term in model.terms])
+
+
 def term_ranges(study: Study, model: Model) -> tuple[Floats, Floats]:
     """The lowest and highest value of each column of the design matrix."""
     ranges = []
     for term in model.terms:
         ends = np.ones(1)
         for factor in term.factors:
-            own = numeric_facts(study, factor.variable)[:2] if factor.level is None else (0.0, 1.0)
-            ends = np.outer(ends, own).ravel()
+            ends = np.outer(ends, factor_range(study, factor)).ravel()
             ends = np.array([ends.min(), ends.max()])
         ranges.append((ends[0], ends[-1]))
     low, high = np.array(ranges).T
@@ -90,9 +98,46 @@ def standardise(study: Study, model: Model) -> tuple[Floats, Floats, float]:
     if intercept.any():
         origin = level * intercept
     else:
-        means = np.array([np.prod([mean_and_spread(study, f)[0] for f in t.factors]) for t in model.terms])
-        origin = level * whitening @ (whitening.T @ means)
+        origin = level * whitening @ (whitening.T @ term_means(study, model))
     return origin, whitening * unit * (study.radius or family.radius), unit
+
+
+def z_spreads(plan: Plan) -> Floats:
+    """The root mean square of each column of the standardised design matrix z."""
+    if plan.study.box is None:
+        return np.full(plan.frame.d, plan.study.radius or plan.frame.loss.radius)
+    sizes = np.sqrt(np.diag(second_moments(plan.study, plan.model)))
+    return np.asarray(np.where(sizes > 0, sizes, 1) * np.diag(plan.frame.basis) / plan.unit)
+
+
+def typical_curvature(plan: Plan) -> float:
+    """The loss's second derivative at a row whose label is the response's centre, and is fitted."""
+    loss, centre = plan.frame.loss, mean_and_spread(plan.study, plan.model.response)[0] / plan.unit
+    return max(float(loss.curvature(np.array([loss.link(centre)]), np.array([centre]))[0]), 1e-6)
+
+
+def level_direction(plan: Plan) -> Floats:
+    """The move in φ that adds 1 to every row's eta, or comes nearest to that without an intercept."""
+    intercept = np.array([not term.factors for term in plan.model.terms])
+    if intercept.any():
+        return np.asarray(np.linalg.solve(plan.frame.basis, intercept * plan.unit))
+    means = term_means(plan.study, plan.model) @ plan.frame.basis / plan.unit
+    direction = means / z_spreads(plan) ** 2
+    # Centred columns cannot move eta's level; any direction of unit effect then gives its typical size.
+    return np.asarray(direction if direction @ means > 0.25 else 1 / (z_spreads(plan) * plan.frame.d**0.5))
+
+
+def row_reach(plan: Plan) -> tuple[Floats, float]:
+    """The largest size, within the declared ranges, of each entry of z and of the label less the offset."""
+    study, model, frame = plan.study, plan.model, plan.frame
+    low, high = term_ranges(study, model)
+    middle, half = (low + high) / 2, (high - low) / 2
+    z = (np.abs(middle @ frame.basis) + half @ np.abs(frame.basis)) / frame.unit
+    y_low, y_high = factor_range(study, model.response)
+    o_low, o_high = factor_range(study, model.offset) if model.offset else (0.0, 0.0)
+    off_centre = abs((y_low + y_high - o_low - o_high) / 2 - middle @ frame.origin)
+    residual = off_centre + (y_high - y_low + o_high - o_low) / 2 + half @ np.abs(frame.origin)
+    return z, float(residual) / frame.unit
 
 
 def stand_in_rows(study: Study, model: Model, workers: int, n: int) -> Batch:

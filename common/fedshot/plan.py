@@ -9,7 +9,7 @@ import numpy as np
 from msgspec import Meta, Struct
 
 from fedshot import limits
-from fedshot.arrays import Bools, Words
+from fedshot.arrays import Bools, Floats, Words
 from fedshot.errors import InputError
 from fedshot.frame import Frame
 from fedshot.losses import find_loss
@@ -72,6 +72,20 @@ class Plan(Struct, frozen=True, kw_only=True, dict=True, forbid_unknown_fields=T
         loss = family() if threshold is None else family(threshold / self.unit)
         ridge = self.study.ridge * np.array([bool(term.factors) for term in self.model.terms])
         return Frame(loss, np.array(self.origin), np.array(self.basis), self.unit, ridge)
+
+    def vector(self, values: list[float], positive: bool = False) -> Floats:
+        """A setting that must have one number for each coefficient."""
+        if len(values) != self.frame.d or (positive and min(values) <= 0):
+            raise ValueError(f"a setting needs {self.frame.d} {'positive ' * positive}numbers")
+        return np.array(values)
+
+    def matrix(self, rows: list[list[float]]) -> Floats:
+        if len(rows) != self.frame.d:
+            raise ValueError(f"a setting needs {self.frame.d} rows")
+        return np.array([self.vector(row) for row in rows])
+
+    def named(self, values: Floats) -> dict[str, float]:
+        return dict(zip(self.model.names, values.tolist(), strict=True))
 
     def noise(self, keys: Words) -> Noise:
         """The public noise of the workers with these keys."""

@@ -2,6 +2,8 @@
 
 import msgspec
 
+from fedshot.auto import choose_method
+from fedshot.errors import InputError
 from fedshot.estimators import build_estimator, find_method
 from fedshot.marginals import standardise
 from fedshot.model import Model
@@ -12,11 +14,13 @@ from fedshot.study import Study
 def first_plan(study: Study, model: Model) -> Plan:
     """The plan knows only what the study says. A study that cannot work is refused here."""
     origin, basis, unit = standardise(study, model)
-    name = "average" if study.method == "auto" else study.method
     draft = Plan(
-        study=study, model=model, origin=origin.tolist(), basis=basis.tolist(), unit=unit, method=name, bits=1
+        study=study, model=model, origin=origin.tolist(), basis=basis.tolist(), unit=unit, method="", bits=1
     )
-    method = find_method(name)
+    name, reason = choose_method(draft) if study.method == "auto" else (study.method, "")
+    method, draft = find_method(name), msgspec.structs.replace(draft, method=name, reason=reason)
+    if study.epsilon is not None and not method.private:
+        raise InputError(f'{name} cannot decode private signals; remove `epsilon` or use method "auto"')
     plan = method.design(msgspec.structs.replace(draft, bits=study.bits or method.default_bits(draft)))
     plan = Plan.from_bytes(plan.data)  # exactly what a worker will see
     build_estimator(plan)

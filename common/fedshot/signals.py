@@ -8,6 +8,7 @@ import numpy as np
 from fedshot.arrays import Ints, Payloads, Words
 from fedshot.estimators.base import Estimator
 from fedshot.noise import Entropy, Secret
+from fedshot.privacy import randomise
 from fedshot.rows import Batch, Rows
 from fedshot.tally import Tally
 
@@ -29,7 +30,10 @@ def from_entropy(keys: Words) -> Secret:
 def encode_batch(estimator: Estimator, batch: Batch, keys: Words, private: Secret) -> Payloads:
     """[worker] The payloads of workers with equal numbers of rows."""
     plan = estimator.plan
-    return estimator.layout.pack(estimator.encode(plan.frame.objectives(batch), plan.noise(keys), private))
+    codes = estimator.encode(plan.frame.objectives(batch), plan.noise(keys))
+    if plan.study.epsilon is not None:
+        codes = randomise(codes, estimator.layout.sizes, plan.study.epsilon, private)
+    return estimator.layout.pack(codes)
 
 
 def encode_rows(
@@ -60,7 +64,7 @@ def tally_payloads(estimator: Estimator, payloads: Payloads, keys: Words) -> Tal
 
 
 def _chunk(estimator: Estimator, fields: int = CHUNK_FIELDS) -> int:
-    return max(1, fields // len(estimator.layout.sizes))
+    return max(1, fields // max(16, len(estimator.layout.sizes)))
 
 
 def _parts(estimator: Estimator, workers: int, fields: int = CHUNK_FIELDS) -> list[slice]:

@@ -40,6 +40,13 @@ class Tally:
         return cls.carried(workers, keys, high, low)
 
     @classmethod
+    def of_wide(cls, workers: int, groups: Ints, values: Floats) -> "Tally":
+        """The same for numbers past 2⁶³, which are first rounded to integers."""
+        high, low = np.divmod(np.rint(values), 2.0**LOW_BITS)
+        keys, limbs = _add_by_key(groups, high.astype(np.int64), low.astype(np.int64))
+        return cls.carried(workers, keys, *limbs)
+
+    @classmethod
     def carried(cls, workers: int, keys: Ints, high: Ints, low: Ints) -> "Tally":
         """From limbs whose low part may be out of range."""
         return cls(workers, keys, high + (low >> LOW_BITS), low & LOW_MASK)
@@ -76,6 +83,11 @@ class Tally:
         """(rows, columns), each rounded once to the nearest float."""
         return self.high * float(1 << LOW_BITS) + self.low
 
+    def leaving_out(self, groups: Ints) -> "Tally":
+        """Without these groups' sums. The count of workers stays."""
+        kept = ~np.isin(self.groups, groups)
+        return Tally(self.workers if kept.any() else 0, self.keys[kept], self.high[kept], self.low[kept])
+
     def without_groups(self) -> "Tally":
         """All groups added together. A small group can give a signal away; this is what may be kept."""
         keys, (high, low) = _add_by_key(self.cells * MAX_GROUPS, self.high, self.low)
@@ -96,7 +108,7 @@ class Tally:
 
 def fixed_point(values: Floats, fraction_bits: int) -> Ints:
     """Round each worker's numbers to integers before they are added, so that the sum is exact."""
-    return np.rint(values * 2.0**fraction_bits).astype(np.int64)
+    return np.asarray(np.rint(values * 2.0**fraction_bits), np.int64)
 
 
 def _add_by_key(keys: Ints, *tables: Ints) -> tuple[Ints, list[Ints]]:

@@ -2,16 +2,50 @@
 
 import numpy as np
 
-from fedshot.estimators.base import Estimate, Estimator
+from fedshot.channels.sampler import clipping_noise
+from fedshot.estimators.base import Estimate, Estimator, Uncertainty
+from fedshot.plan import Plan
 from fedshot.result import Finding
 
 EDGE = 0.999
+FEWEST_GROUPS = 10  # for standard errors from the differences between them
+HEAVY_CLIPPING = 0.01
 
 
 def judge(estimator: Estimator, estimate: Estimate, workers: int) -> list[Finding]:
-    findings = list(estimate.findings)
+    plan, findings = estimator.plan, list(estimate.findings)
     if estimator.boxed and np.abs(estimate.point).max() >= EDGE:
-        findings.append(
-            Finding("edge-of-box", "the estimate is at the edge of the search box; raise `radius`")
-        )
+        advice = "raise `radius`" if plan.study.box is None else "widen `box`"
+        findings.append(Finding("edge-of-box", f"the estimate is at the edge of the search box; {advice}"))
+    findings = (
+        _count(plan, estimate.uncertainty, workers) + findings + _clipping(plan, estimate.clipped, workers)
+    )
+    if estimate.uncertainty is not None and estimate.uncertainty.approximate:
+        findings.append(Finding("approximate-errors", "the standard errors are approximate", fatal=False))
+    # A method's own finding is more exact than the general one of the same kind.
+    kinds = [(finding.kind, finding.fatal) for finding in findings]
+    return [finding for place, finding in enumerate(findings) if kinds[place] not in kinds[:place]]
+
+
+def _count(plan: Plan, uncertainty: Uncertainty | None, workers: int) -> list[Finding]:
+    expected, d = plan.study.workers, plan.frame.d
+    by_group = uncertainty is None or uncertainty.shifts is not None
+    if by_group and workers < max(FEWEST_GROUPS, 3 * d):
+        return [Finding("too-few-signals", f"{workers} signals are too few to judge {d} coefficients")]
+    findings = []
+    if expected and workers < 0.9 * expected:
+        message = f"{workers:,} of the {expected:,} expected workers were counted; the fit describes those"
+        findings.append(Finding("missing-workers", message, fatal=False))
+    if uncertainty is not None and by_group and uncertainty.freedom < 50:
+        message = "the standard errors are approximate, since they compare few workers"
+        findings.append(Finding("approximate-errors", message, fatal=False))
     return findings
+
+
+def _clipping(plan: Plan, clipped: float, workers: int) -> list[Finding]:
+    study = plan.study
+    certain = clipped - (3 * clipping_noise(study.epsilon, workers) if study.epsilon else 0)
+    if certain <= 0:
+        return []
+    message = f"{clipped:.2%} of signals were clipped, which pulls the estimate away from the pooled fit"
+    return [Finding("clipping", message, fatal=bool(certain > HEAVY_CLIPPING + study.faulty))]

@@ -2,7 +2,8 @@
 
 from fedshot.channels.base import Received
 from fedshot.channels.quantiser import Quantiser
+from fedshot.channels.sampler import Sampler
 
-__all__ = ["Channel", "Quantiser", "Received"]
+__all__ = ["Channel", "Quantiser", "Received", "Sampler"]
 
-Channel = Quantiser
+Channel = Quantiser | Sampler

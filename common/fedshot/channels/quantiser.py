@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 
 from fedshot.arrays import Floats, Ints
 from fedshot.channels.base import Received
-from fedshot.noise import Noise, Secret
+from fedshot.noise import Noise
 from fedshot.study import Positive
 
 WIDEST_ENTRY = 48
@@ -57,7 +57,7 @@ class Quantiser(Struct, frozen=True, dict=True, tag="quantiser", forbid_unknown_
         half = (2.0 ** np.array(self.widths) - 1) / 2
         return np.array([*self.reaches, self.reaches[-1]]), np.array(self.scales), half
 
-    def encode(self, values: Floats, public: Noise, private: Secret) -> Ints:
+    def encode(self, values: Floats, public: Noise) -> Ints:
         """(k, entries) values to (k, 1 + entries) codes."""
         reaches, scales, half = self._grid
         relative = values / scales
@@ -74,6 +74,15 @@ class Quantiser(Struct, frozen=True, dict=True, tag="quantiser", forbid_unknown_
         half = self._grid[2]
         values = (codes[:, 1:] - (half - 0.5) - public.dither(self.entries)) * self.steps(codes)
         return Received(values, (codes[:, 0] == len(self.reaches)).astype(np.float64))
+
+    def reach(self, codes: Ints) -> Floats:
+        return np.asarray(self._grid[0][codes[:, 0]])
+
+    @property
+    def variances(self) -> Floats:
+        """(entries,) of the rounding error, for a reach of 1."""
+        _, scales, half = self._grid
+        return np.asarray((scales / half) ** 2 / 12)
 
     def steps(self, codes: Ints) -> Floats:
         """(k, entries) grid steps. An entry's error has variance step²/12."""

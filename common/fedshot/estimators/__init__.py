@@ -18,7 +18,11 @@ METHODS = {
 def find_method(name: str) -> type[Estimator]:
     if name not in METHODS:
         raise unknown("method", name, [*METHODS, "auto"])
-    module, kind = METHODS[name].split(".")
+    return load_estimator(METHODS[name])
+
+
+def load_estimator(path: str) -> type[Estimator]:
+    module, kind = path.rsplit(".", 1)
     method: type[Estimator] = getattr(import_module(f"{__name__}.{module}"), kind)
     return method
 
@@ -26,7 +30,7 @@ def find_method(name: str) -> type[Estimator]:
 def build_estimator(plan: Plan) -> Estimator:
     """The estimator of a plan, whose signals are sure to fit the budget."""
     try:
-        estimator = find_method(plan.method)(plan)
+        estimator = find_method(plan.method).build(plan)
     except ValueError as error:
         raise InputError(f"not a valid plan: {error}") from None
     if not 1 <= estimator.layout.bits <= plan.bits:

@@ -6,12 +6,13 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import msgspec
+import numpy as np
 from msgspec import Struct
 
 from fedshot.arrays import Bools, Floats, Ints
 from fedshot.codec import Layout
 from fedshot.errors import InputError
-from fedshot.noise import Noise, Secret
+from fedshot.noise import Noise
 from fedshot.objective import Objectives
 from fedshot.plan import Plan
 from fedshot.result import Finding
@@ -35,6 +36,10 @@ class Uncertainty:
     shifts: Floats | None = None  # (groups, d) how the point moves when one group is left out
     approximate: bool = False
 
+    def std_errors(self, basis: Floats) -> Floats:
+        """In the table's units, given the frame's basis."""
+        return np.asarray(np.sqrt(np.maximum(((basis @ self.covariance) * basis).sum(axis=1), 0)))
+
 
 @dataclass(frozen=True)
 class Estimate:
@@ -53,10 +58,16 @@ class Estimator(ABC):
 
     name: ClassVar[str]
     boxed: ClassVar[bool] = True  # whether the estimate must lie in the search box
+    private: ClassVar[bool] = False  # whether it can decode signals that `epsilon` has disturbed
     layout: Layout
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
+
+    @classmethod
+    def build(cls, plan: Plan) -> "Estimator":
+        """A method with several forms returns the one that the plan names."""
+        return cls(plan)
 
     @classmethod
     @abstractmethod
@@ -69,8 +80,8 @@ class Estimator(ABC):
         """[analyst] The first plan: the draft with its settings. Refuses a study that it cannot serve."""
 
     @abstractmethod
-    def encode(self, objectives: Objectives, public: Noise, private: Secret) -> Ints:
-        """[worker] (k, fields) codes. Only local privacy uses private noise, so other signals repeat."""
+    def encode(self, objectives: Objectives, public: Noise) -> Ints:
+        """[worker] (k, fields) codes. Private noise is added later, to all fields alike."""
 
     def impossible(self, codes: Ints) -> Bools:
         """[aggregator] Which signals no worker would send."""

@@ -7,6 +7,7 @@ from fedshot.losses.base import Loss
 class Huber(Loss):
     """Half the squared residual up to the threshold, and linear beyond it."""
 
+    smooth = False
     scaled = True
     radius = 1.5
 
@@ -19,3 +20,6 @@ class Huber(Loss):
 
     def curvature(self, eta: Floats, y: Floats) -> Floats:
         return (np.abs(eta - y) <= self.threshold).astype(np.float64)
+
+    def safe_curvature(self, eta: Floats, y: Floats) -> Floats:
+        return np.asarray(self.threshold / np.maximum(np.abs(eta - y), self.threshold))

@@ -9,11 +9,13 @@ from fedshot.losses.base import Loss
 class Logistic(Loss):
     """The negative log-likelihood of labels 0 and 1."""
 
+    steepest = 1.0
+
     def value(self, eta: Floats, y: Floats) -> Floats:
-        return np.maximum(eta, 0) + np.log1p(np.exp(-np.abs(eta))) - y * eta
+        return np.asarray(np.maximum(eta, 0) + np.log1p(np.exp(-np.abs(eta))) - y * eta)
 
     def slope(self, eta: Floats, y: Floats) -> Floats:
-        return 0.5 + 0.5 * np.tanh(0.5 * eta) - y
+        return np.asarray(0.5 + 0.5 * np.tanh(0.5 * eta) - y)
 
     def curvature(self, eta: Floats, y: Floats) -> Floats:
         odds = np.exp(-np.abs(eta))

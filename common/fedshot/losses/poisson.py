@@ -14,7 +14,7 @@ class Poisson(Loss):
     radius = 1.0
 
     def value(self, eta: Floats, y: Floats) -> Floats:
-        return self.curvature(eta, y) * (1 + np.maximum(eta - LARGEST_ETA, 0)) - y * eta
+        return np.asarray(self.curvature(eta, y) * (1 + np.maximum(eta - LARGEST_ETA, 0)) - y * eta)
 
     def slope(self, eta: Floats, y: Floats) -> Floats:
         return self.curvature(eta, y) - y

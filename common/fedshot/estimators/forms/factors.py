@@ -1,0 +1,110 @@
+"""A worker's curvature AᵀA, sent as a triangular factor R with RᵀR = AᵀA.
+
+A worker with n rows needs only n rows of R, and rounding R disturbs a weak direction of the curvature in
+proportion to its strength. Rounding the curvature's own entries would drown that direction.
+"""
+
+import math
+
+import numpy as np
+
+from fedshot.arrays import Floats, Ints
+from fedshot.channels import Quantiser
+from fedshot.noise import Noise
+from fedshot.tally import LOW_BITS, Tally, fixed_point
+
+ENTRY_BITS = 30  # in a tally, so that the products of a billion workers fit it
+OTHER_BITS = 24  # after the point, for the sums that travel beside the products
+HALF = LOW_BITS // 2
+SIGN_STREAM, DITHER_STREAM = 10, 11
+
+
+def factor_entries(rank: int, columns: int) -> int:
+    return rank * columns - rank * (rank - 1) // 2
+
+
+def triangular_factor(a: Floats, rank: int, public: Noise, exact: bool) -> Floats:
+    """(k, n, c) to (k, rank, c), zero below the diagonal.
+
+    Unless the first `rank` rows are known to be `exact`, more rows than that are folded together with random
+    signs, which keeps RᵀR unbiased.
+    """
+    k, n, columns = a.shape
+    if n > rank and not exact:
+        signs = np.where(public.stream(SIGN_STREAM).dither(n) < 0.5, 1.0, -1.0)
+        padded = np.zeros((k, -(-n // rank) * rank, columns))
+        padded[:, :n] = a * signs[..., None]
+        a = padded.reshape(k, -1, rank, columns).sum(axis=1)
+    if a.shape[1] > 1:
+        a = np.linalg.qr(a, mode="r")[:, :rank]
+    return a if a.shape[1] == rank else np.pad(a, ((0, 0), (0, rank - a.shape[1]), (0, 0)))
+
+
+class FactorChannel:
+    """Carries (k, rank, columns) factors, and tallies their products exactly."""
+
+    def __init__(self, quantiser: Quantiser, rank: int, columns: int) -> None:
+        if not 1 <= rank <= columns or quantiser.entries != factor_entries(rank, columns):
+            raise ValueError("the factor's quantiser does not match its rank")
+        self.fraction_bits = ENTRY_BITS - math.ceil(math.log2(max(quantiser.reaches) * max(quantiser.scales)))
+        self.quantiser, self.rank, self.columns = quantiser, rank, columns
+        self._rows, self._columns = np.triu_indices(rank, m=columns)
+
+    def encode(self, factors: Floats, public: Noise) -> Ints:
+        values = factors[:, 0] if self.rank == 1 else factors[:, self._rows, self._columns]
+        return self.quantiser.encode(values, public.stream(DITHER_STREAM))
+
+    def decode(self, codes: Ints, public: Noise) -> tuple[Floats, Floats, Floats]:
+        """The factors, whether each was clipped, and each one's squared reach."""
+        received = self.quantiser.decode(codes, public.stream(DITHER_STREAM))
+        factors = received.values[:, None]
+        if self.rank > 1:
+            factors = np.zeros((len(codes), self.rank, self.columns))
+            factors[:, self._rows, self._columns] = received.values
+        return factors, received.clipped, self.quantiser.reach(codes) ** 2
+
+    @property
+    def rounding(self) -> Floats:
+        """(columns,) what rounding adds to the diagonal of RᵀR on average, for a reach of 1."""
+        return np.bincount(self._columns, self.quantiser.variances, self.columns)
+
+    def floor(self, reach: float, workers: float) -> Floats:
+        """(columns,) a summed curvature that rounding alone could leave, given the summed squared reach."""
+        scatter = self.rounding * reach * (5 / workers**0.5 + 3 * self.columns / workers)
+        return np.asarray(scatter + workers * self.rank / 4.0**self.fraction_bits)
+
+    def tally(self, groups: Ints, factors: Floats, others: Floats) -> Tally:
+        """Each group's sums of `others`, then of the upper triangle of RᵀR.
+
+        Entries are split into 16-bit halves, whose products floating point adds without rounding.
+        """
+        front = Tally.of_wide(len(groups), groups, others * 2.0**OTHER_BITS)
+        order = np.argsort(groups.astype(np.uint16), kind="stable")
+        whole = fixed_point(factors.take(order, axis=0), self.fraction_bits).reshape(-1, self.columns)
+        halves = np.empty((len(whole), 2, self.columns))
+        halves[:, 0], halves[:, 1] = whole >> HALF, whole & ((1 << HALF) - 1)
+        flat = halves.reshape(len(whole), -1)
+        ends = (np.cumsum(np.bincount(groups)[front.keys]) * self.rank).tolist()
+        products = np.empty((len(ends), 2 * self.columns, 2 * self.columns))
+        for product, start, end in zip(products, [0, *ends], ends, strict=False):
+            np.dot(flat[start:end].T, flat[start:end], out=product)
+
+        c, (i, j) = self.columns, np.triu_indices(self.columns)
+        mixed = (products[:, i, c + j] + products[:, j, c + i]).astype(np.int64)
+        high = products[:, i, j].astype(np.int64) + (mixed >> HALF)
+        low = products[:, c + i, c + j].astype(np.int64) + ((mixed & ((1 << HALF) - 1)) << HALF)
+        return Tally.carried(
+            len(groups), front.keys, np.hstack([front.high, high]), np.hstack([front.low, low])
+        )
+
+    def read(self, tally: Tally) -> tuple[Floats, Floats]:
+        """Each group's sums of `others`, and its (groups, columns, columns) sum of RᵀR."""
+        others, triangles = np.split(tally.sums, [-factor_entries(self.columns, self.columns)], axis=1)
+        return others / 2.0**OTHER_BITS, symmetric(triangles / 4.0**self.fraction_bits, self.columns)
+
+
+def symmetric(triangles: Floats, size: int) -> Floats:
+    """(groups, entries) upper triangles to (groups, size, size) matrices."""
+    index = np.zeros((size, size), np.int64)
+    index[np.triu_indices(size)] = np.arange(triangles.shape[1])
+    return triangles[:, np.maximum(index, index.T)]

@@ -1,0 +1,247 @@
+"""Sites with many rows: each sends its loss expanded around its own fit.
+
+A row's loss depends on φ through one number, so its expansion is a polynomial in that number. Multiplied out
+and summed over rows, it becomes a polynomial in φ. Up to three are sent:
+
+- the loss itself;
+- one whose curvature is Σ slope²·z·zᵀ, the meat of standard errors that are robust by row;
+- the curvature-weighted squared distance from the site's own fit, which tells whether the expansion holds.
+"""
+
+from collections.abc import Sequence
+from math import comb
+from typing import Annotated, Literal
+
+import msgspec
+import numpy as np
+from msgspec import Meta, Struct
+
+from fedshot.arrays import Floats, Ints
+from fedshot.channels import Quantiser
+from fedshot.channels.quantiser import WIDEST_ENTRY
+from fedshot.codec import Layout
+from fedshot.diagnosis import check_curvature, check_excess
+from fedshot.estimators.base import Estimate, Estimator, Uncertainty, Wave, require_bits, with_settings
+from fedshot.estimators.forms import FLEET_BITS
+from fedshot.estimators.forms.monomials import Monomials, monomial_count
+from fedshot.estimators.forms.row_count import RowCount
+from fedshot.inference import distance, group_count, invert, sandwich
+from fedshot.marginals import level_direction, z_spreads
+from fedshot.noise import Noise
+from fedshot.objective import Objectives, Quadratic
+from fedshot.plan import Plan
+from fedshot.result import Finding
+from fedshot.tally import Tally
+
+WIDEST_QUARTIC = 24  # coefficients; a quartic in 24 variables has 20,475 terms
+COARSEST, COARSEST_QUARTIC, FINE = 6, 24, 16  # bits an entry
+REACHES = (2.0 ** np.arange(-20, 43)).tolist()
+EXPONENT_BITS = 6
+FRACTION_BITS = 44
+LARGEST_SUM = 2.0**40
+NODES = 0.35 * np.cos(np.pi * (np.arange(4) + 0.5) / 4)  # moves in eta at which a quartic matches the slope
+
+
+class Settings(Struct, frozen=True, tag_field="form", tag="local", forbid_unknown_fields=True):
+    degrees: tuple[Literal[2, 4], Literal[0, 2, 4], Literal[0, 2]]  # loss, meat, distance; 0 is not sent
+    width: Annotated[int, Meta(ge=1, le=WIDEST_ENTRY)]
+    spreads: list[float]  # of z's columns
+    # A site's own fit minimises its summed loss plus this quadratic, so that it always exists.
+    centre: list[float]
+    curvature: list[list[float]]
+    informed: int = 0  # signals behind the centre
+
+
+class LocalPolynomial(Estimator):
+    name = "surrogate"
+    boxed = False
+    advice = 'use method "waves"'  # when the expansions do not hold
+
+    def __init__(self, plan: Plan) -> None:
+        super().__init__(plan)
+        self.settings = settings = msgspec.convert(plan.settings, Settings)
+        if 4 in settings.degrees and plan.frame.d > WIDEST_QUARTIC:
+            raise ValueError(f"a quartic is limited to {WIDEST_QUARTIC} coefficients")
+        self.spreads = plan.vector(settings.spreads, positive=True)
+        self.prior = Quadratic.around(plan.vector(settings.centre), plan.matrix(settings.curvature))
+        self.count = RowCount.of(plan.study)
+        self.parts = {part: Monomials(plan.frame.d, k) for part, k in enumerate(settings.degrees) if k}
+        self.quantisers = {
+            part: Quantiser([settings.width] * monomials.count, [1.0] * monomials.count, REACHES)
+            for part, monomials in self.parts.items()
+        }
+        self.layout = Layout([self.count.size, *(s for q in self.quantisers.values() for s in q.sizes)])
+
+    @staticmethod
+    def degrees(draft: Plan, quartic: bool) -> tuple[int, int, int]:
+        loss, sites = draft.frame.loss, draft.study.has_sites
+        top = 4 if quartic and loss.smooth and draft.frame.d <= WIDEST_QUARTIC else 2
+        exact = loss.quadratic and (top == 4 or not sites)
+        return 2 if loss.quadratic else top, top if sites else 0, 0 if exact else 2
+
+    @classmethod
+    def bits_at(cls, draft: Plan, quartic: bool, width: int) -> int:
+        counts = [monomial_count(draft.frame.d, k) for k in cls.degrees(draft, quartic) if k]
+        return RowCount.of(draft.study).bits + sum(EXPONENT_BITS + width * count for count in counts)
+
+    @classmethod
+    def default_bits(cls, draft: Plan) -> int:
+        if draft.study.has_sites:
+            return cls.bits_at(draft, True, WIDEST_ENTRY)
+        return max(FLEET_BITS * draft.frame.d, cls.bits_at(draft, False, FINE))
+
+    @classmethod
+    def design(cls, draft: Plan) -> Plan:
+        require_bits(draft, cls.bits_at(draft, False, COARSEST))
+        quartic = draft.bits >= cls.bits_at(draft, True, COARSEST_QUARTIC)
+        width = max(w for w in range(WIDEST_ENTRY + 1) if cls.bits_at(draft, quartic, w) <= draft.bits)
+        spreads = z_spreads(draft)
+        # As if each standardised coefficient were known to ±1: about one row's worth.
+        prior = {"centre": [0.0] * draft.frame.d, "curvature": np.diag(spreads**2).tolist()}
+        fields = {"degrees": cls.degrees(draft, quartic), "width": width, "spreads": spreads.tolist()}
+        return with_settings(draft, msgspec.convert(fields | prior, Settings))
+
+    def encode(self, objectives: Objectives, public: Noise) -> Ints:
+        codes = [self.count.encode(objectives)]
+        penalty = self.plan.frame.penalty + self.prior * (1 / objectives.n)
+        own, _ = objectives.minimise(penalty, np.array(self.settings.centre), tolerance=1e-6)
+        eta = objectives.eta(own)
+        for part, monomials in self.parts.items():
+            weights = _shifted(self._expansion(part, eta, objectives.y), eta - objectives.offset)
+            means = [monomials.moments(z / self.spreads, weights[:, i]) for i, z in enumerate(objectives.z)]
+            values = np.array(means) / objectives.n
+            codes.append(self.quantisers[part].encode(values, public.stream(part)))
+        return np.column_stack(codes)
+
+    def _expansion(self, part: int, eta: Floats, y: Floats) -> Floats:
+        """(degree + 1, k, n): each row's polynomial in the move of its eta, lowest power first."""
+        loss, degree, zero = self.plan.frame.loss, self.settings.degrees[part], np.zeros_like(eta)
+        if part == 2:
+            return np.array([zero, zero, loss.curvature(eta, y)])
+        if degree == 2:
+            slope = loss.slope(eta, y)
+            return np.array(
+                [zero, slope, loss.curvature(eta, y) / 2] if part == 0 else [zero, zero, slope**2 / 2]
+            )
+        slopes = np.array([loss.slope(eta + node, y) for node in NODES])
+        # Fit the slope and integrate once for the loss; fit its square and integrate twice for the meat.
+        matched, integrals = (slopes, 1) if part == 0 else (slopes**2, 2)
+        fitted = np.tensordot(np.linalg.pinv(np.vander(NODES, 5 - integrals, increasing=True)), matched, 1)
+        return np.asarray(np.polynomial.polynomial.polyint(fitted, integrals))
+
+    def tally(self, codes: Ints, public: Noise) -> Tally:
+        share = self.count.decode(codes[:, 0])[:, None]
+        fields = np.split(
+            codes[:, 1:], np.cumsum([len(q.sizes) for q in self.quantisers.values()])[:-1], axis=1
+        )
+        received = [
+            q.decode(own, public.stream(part))
+            for (part, q), own in zip(self.quantisers.items(), fields, strict=True)
+        ]
+        sums = np.hstack([part.values for part in received]) * share
+        clipped = np.any([part.clipped for part in received], axis=0) | (
+            np.abs(sums).max(axis=1) > LARGEST_SUM
+        )
+        rounding = (self.quantisers[0].reach(fields[0])[:, None] * share) ** 2
+        values = np.column_stack([np.ones(len(codes)), share, clipped, rounding, sums])
+        groups = public.groups(1 if self.plan.study.has_sites else group_count(values.shape[1]))
+        return Tally.of_wide(
+            len(codes), groups, np.clip(values, -LARGEST_SUM, LARGEST_SUM) * 2.0**FRACTION_BITS
+        )
+
+    def read(self, waves: Sequence[Wave]) -> tuple[Floats, dict[int, Floats]]:
+        """Each group's (workers, rows, clipped, rounding), and its summed polynomials in spreads·φ."""
+        sums = Tally.merge(wave.tally for wave in waves).sums / 2.0**FRACTION_BITS
+        mean_rows = self.plan.study.mean_rows
+        others, *parts = np.split(sums, np.cumsum([4, *(m.count for m in self.parts.values())])[:-1], axis=1)
+        polynomials = {
+            part: moments * monomials.multiplicities * mean_rows
+            for (part, monomials), moments in zip(self.parts.items(), parts, strict=True)
+        }
+        return others * [1, mean_rows, 1, mean_rows**2], polynomials
+
+    def solve(self, polynomial: Floats, penalty: Quadratic) -> tuple[Floats, Floats, bool]:
+        """The minimiser of a summed loss plus a penalty, the curvature there, and whether it settled."""
+        spreads, scale = self.spreads, np.outer(self.spreads, self.spreads)
+        scaled = Quadratic(penalty.curvature / scale, penalty.slope / spreads)
+        found, settled = self.parts[0].minimise(polynomial, scaled, np.array(self.settings.centre) * spreads)
+        return (
+            found / spreads,
+            self.parts[0].curvatures(polynomial[None], found)[0] * scale + penalty.curvature,
+            settled,
+        )
+
+    def decode(self, waves: Sequence[Wave]) -> Estimate:
+        frame, spreads, scale = self.plan.frame, self.spreads, np.outer(self.spreads, self.spreads)
+        others, polynomials = self.read(waves)
+        workers, rows, clipped, rounding = others.sum(axis=0)
+        point, curvature, settled = self.solve(polynomials[0].sum(axis=0), frame.penalty * rows)
+        rounding *= self.quantisers[0].variances[0]
+        floor = 4 * (frame.d * rounding) ** 0.5 * spreads.max() ** 2
+        inverse = invert(curvature, floor)
+        at, level = point * spreads, level_direction(self.plan)
+
+        # How far rows' eta lies from where their site expanded it, as a mean square.
+        weight = max(level @ curvature @ level, 1e-300)
+        moved = (
+            max(polynomials[2].sum(axis=0) @ self.parts[2].values(at), 0) / weight if 2 in self.parts else 0.0
+        )
+
+        gradients = self.parts[0].gradients(at) * spreads
+        weighted = gradients * self.parts[0].multiplicities[:, None]
+        noise = rounding * inverse @ weighted.T @ weighted @ inverse
+        pull = frame.penalty.gradient(point)
+        uncertainty: Uncertainty | None
+        if 1 in self.parts:
+            meat = self.parts[1].curvatures(polynomials[1], at)[0] * scale - rows * np.outer(pull, pull)
+            if self.settings.degrees[1] == 2:  # residuals from a site's own fit are too small by this much
+                meat = meat + moved * weight / rows * curvature
+            approximate = bool(moved > 0.05 * (level @ meat @ level) * rows / weight**2)
+            uncertainty = Uncertainty(
+                inverse @ meat @ inverse + noise, max(rows - frame.d, 1), None, approximate
+            )
+        else:
+            scores = polynomials[0] @ gradients + others[:, 1, None] * pull
+            curvatures = self.parts[0].curvatures(polynomials[0], at) * scale
+            uncertainty = sandwich(
+                scores, curvatures + others[:, 1, None, None] * frame.penalty.curvature, inverse
+            )
+            meat = scores.T @ scores
+
+        enough = 1 in self.parts or len(others) > 4 * frame.d
+        findings = check_curvature(self.plan, curvature, meat if enough else None, floor)
+        details = {"form": "local", "degree": self.settings.degrees[0]}
+        if not settled and not findings:
+            findings.append(Finding("no-convergence", "the workers' summed polynomials have no minimum"))
+        if rows <= frame.d:
+            findings.append(Finding("too-few-signals", f"{rows:.0f} rows cannot fit {frame.d} coefficients"))
+        if clipped:
+            findings.append(Finding("clipping", f"{clipped:.0f} signals were too large; set `mean_rows`"))
+        if uncertainty is not None and not findings:
+            coarse = distance(frame.basis, noise, uncertainty.covariance - noise)
+            bias = self._bias(moved, weight, max(level @ meat @ level, 1e-300))
+            details["excess"] = float(np.hypot(coarse, bias))
+            findings += check_excess(coarse, bias, self.advice)
+        return Estimate(point, uncertainty, clipped / workers, findings, details)
+
+    def _bias(self, moved: float, weight: float, variance: float) -> float:
+        """The first term that the expansion leaves out, in standard errors.
+
+        Higher derivatives of a loss are about as large as its curvature, over a move in eta of 1 or, where
+        eta has the response's units, of one residual.
+        """
+        loss = self.plan.frame.loss
+        if loss.quadratic:
+            return 0.0
+        span = min((variance / weight) ** 0.5, loss.threshold) if loss.scaled else 1.0
+        size = moved / span**2
+        left_out = size / 2 if self.settings.degrees[0] == 2 else size**2 / 4
+        return float(left_out * span * weight / variance**0.5 * min(1, 3 / self.plan.frame.d) ** 0.5)
+
+
+def _shifted(polynomials: Floats, by: Floats) -> Floats:
+    """The coefficients in t of polynomials in t − by."""
+    degrees = range(len(polynomials))
+    return np.array(
+        [sum(comb(j, k) * polynomials[j] * (-by) ** (j - k) for j in degrees[k:]) for k in degrees]
+    )

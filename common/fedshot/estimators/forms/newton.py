@@ -1,0 +1,171 @@
+"""The aggregator's side of a fleet's waves: Newton steps on the weighted sum of the waves' quadratics.
+
+A wave whose centre was far from the answer describes the loss there badly, and leaving a wave out costs its
+share of the data. Each gets the weight that balances the two.
+"""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import cast
+
+import numpy as np
+from msgspec import Struct
+
+from fedshot.arrays import Floats, Ints
+from fedshot.diagnosis import check_curvature, check_excess
+from fedshot.estimators import build_estimator
+from fedshot.estimators.base import Estimate, Wave
+from fedshot.estimators.forms.schedule import Scheduled, describe
+from fedshot.inference import distance, invert, sandwich
+from fedshot.marginals import level_direction, z_spreads
+from fedshot.plan import Plan
+from fedshot.result import Finding
+from fedshot.tally import MAX_GROUPS, Tally
+
+LONGEST_STEP = 1.5  # root mean square move in eta
+PRIOR_PRECISION = 2.0  # of a standardised coefficient; steadies the first centres, and no result
+TINY = 1e-300
+
+
+@dataclass(frozen=True)
+class Sums:
+    """One wave's sums by group, in φ. A worker with the study's `mean_rows` has weight 1."""
+
+    centre: Floats
+    groups: Ints
+    workers: float
+    gradients: Floats  # (groups, d) at the centre, with the ridge penalty
+    curvatures: Floats  # (groups, d, d)
+    clipped: float  # workers
+    rounding: Floats  # (d, d) covariance that rounding adds to the summed gradient
+    curvature_noise: float  # variance of one worker's entry, relative to the curvature
+    curvature_bias: float  # relative too
+    floor: float  # a summed curvature below this may be noise alone
+
+    def scores(self, point: Floats) -> Floats:
+        return np.asarray(self.gradients + self.curvatures @ (point - self.centre))
+
+
+class NewtonWaves(Scheduled):
+    name = "waves"
+    boxed = False
+    centre: Floats
+    dispersion: float  # variance of a worker's gradient entry, where its curvature is the identity
+
+    @abstractmethod
+    def read(self, tally: Tally) -> Sums: ...
+
+    @abstractmethod
+    def settings_at(self, centre: Floats, curvature: Floats, waves: Sequence[Wave]) -> Struct:
+        """The next plan's settings, given one worker's mean curvature."""
+
+    def recentre(self, waves: Sequence[Wave]) -> Struct:
+        parts = [_read(wave.plan, wave.tally.without_groups()) for wave in waves if wave.tally.workers]
+        weights = self._weigh(parts, self.centre, self.dispersion)[0]
+        gradient, curvature, floor = _total(parts, weights, self.centre)
+        spreads = z_spreads(self.plan)
+        prior = PRIOR_PRECISION * self.dispersion * spreads**2
+        strengths, directions = np.linalg.eigh(curvature)
+        curvature = (directions * np.maximum(strengths, floor)) @ directions.T + np.diag(prior)
+        step = np.linalg.solve(curvature, gradient + prior * self.centre)
+        if not self.plan.frame.loss.quadratic:
+            step /= max(1, np.linalg.norm(step * spreads) / LONGEST_STEP)
+        workers = weights @ [part.workers for part in parts]
+        return self.settings_at(self.centre - step, curvature / max(workers, 1), waves)
+
+    def decode(self, waves: Sequence[Wave]) -> Estimate:
+        waves = [wave for wave in waves if wave.tally.workers]
+        parts = [_read(wave.plan, wave.tally) for wave in waves]
+        frame, counts = self.plan.frame, np.array([part.workers for part in parts])
+        present = np.unique(np.concatenate([part.groups for part in parts]))
+        point, dispersion = self.centre, self.dispersion
+        for _ in range(3):  # the weights and the point depend on each other
+            weights, noises, biases = self._weigh(parts, point, dispersion)
+            gradient, curvature, floor = _total(parts, weights, point)
+            inverse = invert(curvature, floor)
+            point = point - inverse @ gradient
+            scores = _by_group(parts, weights, [part.scores(point) for part in parts])[present]
+            dispersion = (
+                max(float(np.sum((scores @ inverse) * scores)) / frame.d, TINY)
+                if len(present) > 2 * frame.d
+                else dispersion
+            )
+        curvatures = _by_group(parts, weights, [part.curvatures for part in parts])[present]
+        uncertainty = sandwich(scores, curvatures, inverse)
+
+        findings = self.diagnose(curvature, scores.T @ scores if len(present) > 4 * frame.d else None, floor)
+        weight_of = {wave.plan.wave: weight for wave, weight in zip(waves, weights.tolist(), strict=True)}
+        details = {"form": self.plan.settings["form"], "waves": describe(waves, weight_of)}
+        if uncertainty is not None and not findings:
+            rounding = (
+                inverse @ sum(a**2 * part.rounding for a, part in zip(weights, parts, strict=True)) @ inverse
+            )
+            coarse = distance(frame.basis, rounding, uncertainty.covariance - rounding)
+            shares = counts / counts.sum()
+            random = shares @ ((1 - weights) ** 2 + weights**2 * noises) / (shares @ weights) ** 2
+            missed = float(np.sqrt(random + (counts @ (weights * biases)) ** 2 / counts.sum()))
+            details["excess"] = float(np.hypot(coarse, missed))
+            findings += check_excess(coarse, missed, "too few workers came in the early waves")
+        clipped = weights @ [part.clipped for part in parts] / (weights @ counts)
+        return Estimate(
+            point,
+            uncertainty,
+            float(clipped),
+            [*findings, *self.remarks(clipped * (weights @ counts))],
+            details,
+        )
+
+    def diagnose(self, curvature: Floats, meat: Floats | None, floor: float) -> list[Finding]:
+        return check_curvature(self.plan, curvature, meat, floor)
+
+    @abstractmethod
+    def remarks(self, clipped: float) -> list[Finding]:
+        """What to say of this many clipped signals."""
+
+    def _weigh(self, parts: list[Sums], point: Floats, dispersion: float) -> tuple[Floats, Floats, Floats]:
+        """Each wave's weight, with the variance and the bias that its distance from `point` adds to a
+        worker's gradient. Those two are relative to the gradient's own variance and spread.
+        """
+        frame = self.plan.frame
+        counts = np.array([part.workers for part in parts])
+        own = np.array([part.curvatures.sum(axis=0) / part.workers for part in parts])
+        late = counts**2 / (counts**2).sum()
+        typical = np.tensordot(late, own, 1)
+        moves = point - np.array([part.centre for part in parts])
+        # A wave's own curvature can be too small to show the move, so it is measured both ways.
+        squares = np.maximum(
+            np.einsum("wi,wij,wj->w", moves, own, moves), np.abs((moves @ typical * moves).sum(axis=1))
+        )
+        errors = [p.curvature_noise + p.workers * p.curvature_bias**2 / frame.d for p in parts]
+        noises = squares * errors / dispersion
+
+        # The third derivative is about the curvature over a move in eta of 1, or of a few residuals.
+        biases = np.zeros(len(parts))
+        if not frame.loss.quadratic:
+            level = level_direction(self.plan)
+            weight = max(abs(level @ typical @ level), 1e-12)
+            residual = min((dispersion * self.plan.study.mean_rows) ** 0.5, frame.loss.threshold)
+            span = 2 * residual if frame.loss.scaled else 1.0
+            biases = squares / (2 * span * (weight * dispersion) ** 0.5) * min(1, 3 / frame.d) ** 0.5
+        # Biases add up across waves where noises partly cancel.
+        weights = 1 / (1 + noises + len(parts) * counts * biases**2)
+        return weights / max(weights.max(), TINY), noises, biases
+
+
+def _read(plan: Plan, tally: Tally) -> Sums:
+    return cast(NewtonWaves, build_estimator(plan)).read(tally)
+
+
+def _total(parts: list[Sums], weights: Floats, point: Floats) -> tuple[Floats, Floats, float]:
+    """The weighted gradient at a point, the curvature, and the floor under it."""
+    gradient = weights @ np.array([part.scores(point).sum(axis=0) for part in parts])
+    curvature = np.tensordot(weights, [part.curvatures.sum(axis=0) for part in parts], 1)
+    return gradient, curvature, float(np.linalg.norm(weights * [part.floor for part in parts]))
+
+
+def _by_group(parts: list[Sums], weights: Floats, values: list[Floats]) -> Floats:
+    total = np.zeros((MAX_GROUPS, *values[0].shape[1:]))
+    for part, weight, own in zip(parts, weights, values, strict=True):
+        total[part.groups] += weight * own
+    return total

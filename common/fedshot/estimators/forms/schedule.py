@@ -1,0 +1,75 @@
+"""When a wave ends, and who may answer the next.
+
+A worker's turn is drawn from its id, so each wave is a random sample of the fleet in whatever order workers
+arrive. Plans admit a growing share of the turns.
+"""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+import numpy as np
+from msgspec import Struct
+
+from fedshot import limits
+from fedshot.estimators.base import Estimator, Wave, with_settings
+from fedshot.plan import Plan
+from fedshot.study import Study
+
+SMALLEST_WAVE = 5  # so that a published centre does not give one worker away
+FIRST_SHARE = 0.002  # of a fleet; the first waves are mostly spent on finding the answer
+GROWTH = 1.6
+LATE_GROWTH = 1.25  # once everyone is admitted
+
+
+def smallest_wave(study: Study) -> int:
+    return 1 if study.in_turn else SMALLEST_WAVE
+
+
+def next_admit(study: Study, admit: float) -> float:
+    workers = study.workers or 1
+    admit = max(
+        admit + smallest_wave(study) / workers, 0 if study.has_sites else max(admit * GROWTH, FIRST_SHARE)
+    )
+    return 1.0 if (1 - admit) * workers < smallest_wave(study) / 2 else admit
+
+
+def describe(waves: Sequence[Wave], weights: dict[int, float]) -> list[dict[str, Any]]:
+    """Each wave that has signals, with its centre in the table's units."""
+    return [
+        {
+            "wave": wave.plan.wave,
+            "workers": wave.tally.workers,
+            "weight": weights.get(wave.plan.wave, 1.0),
+            "centre": wave.plan.named(wave.plan.frame.coefficients(np.array(wave.plan.settings["centre"]))),
+        }
+        for wave in waves
+        if wave.tally.workers
+    ]
+
+
+class Scheduled(Estimator):
+    informed: int  # signals behind this plan's centre
+
+    @abstractmethod
+    def recentre(self, waves: Sequence[Wave]) -> Struct:
+        """The settings of a plan centred on the estimate so far."""
+
+    def due(self, counts: Sequence[int], quiet: float) -> bool:
+        study, total = self.plan.study, sum(counts)
+        if self.plan.wave + 1 >= limits.MAX_PLANS:
+            return False
+        if self.plan.admit == 1:
+            # Nobody waits any more, but those who come slowly still gain from a better centre.
+            return total >= max(self.informed * LATE_GROWTH, self.informed + smallest_wave(study))
+        expected = self.plan.admit * (study.workers or 1)
+        # Ending on the count alone would leave out whoever arrives last, who may differ from the rest.
+        return quiet >= study.patience / (10 if total >= expected - 2 * expected**0.5 and counts[-1] else 1)
+
+    def next_plan(self, waves: Sequence[Wave]) -> Plan:
+        plan, fresh = self.plan, sum(wave.tally.workers for wave in waves) - self.informed
+        plan = msgspec.structs.replace(plan, wave=plan.wave + 1, admit=next_admit(plan.study, plan.admit))
+        if fresh >= smallest_wave(plan.study):
+            plan = with_settings(plan, self.recentre(waves))
+        return Plan.from_bytes(msgspec.json.encode(plan))

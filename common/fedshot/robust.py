@@ -1,0 +1,82 @@
+"""[aggregator] Guards against bad workers, by decoding again without some groups of them."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from fedshot.arrays import Bools, Floats
+from fedshot.estimators.base import Estimate, Estimator, Wave
+from fedshot.result import Finding
+
+OUTLYING = 6.0  # robust spreads from the median group
+ROUNDS = 4
+SMALLEST_JUDGED = 200  # groups; among fewer, honest ones move an estimate as far as the limits below
+# How far the estimate may move when one group is left out, in the standard errors of the fit without it.
+SUSPECT, NOTABLE, LARGEST = 0.5, 0.9, 1.5  # any one coefficient
+LARGEST_OVERALL = 0.7  # root mean square over coefficients
+
+
+def decode_guarded(estimator: Estimator, waves: Sequence[Wave]) -> Estimate:
+    """The method's estimate, with a finding if it rests on one group of workers.
+
+    A study that expects faulty workers first leaves out the groups that are far from the rest.
+    """
+    estimate, dropped = estimator.decode(waves), 0
+    for _ in range(ROUNDS if estimator.plan.study.faulty else 0):  # the worst groups can hide the next worst
+        shifts = _shifts(estimator, estimate)
+        if shifts is None or not (outlying := _outlying(shifts)).any():
+            break
+        waves, dropped = _without(waves, outlying), dropped + int(outlying.sum())
+        estimate = estimator.decode(waves)
+    findings = [*estimate.findings, *_influence(estimator, waves, estimate)]
+    if dropped:
+        message = f"{dropped} groups of workers were far from the rest, and were left out"
+        findings.append(Finding("outlying-groups", message, fatal=False))
+    return replace(estimate, findings=findings)
+
+
+def _influence(estimator: Estimator, waves: Sequence[Wave], estimate: Estimate) -> list[Finding]:
+    shifts, plan = _shifts(estimator, estimate), estimator.plan
+    if shifts is None:
+        return []
+    shares = shifts**2 / np.maximum((shifts**2).sum(axis=0), 1e-300)
+    worst = np.zeros(plan.frame.d)
+    for group in {shares.sum(axis=1).argmax(), shares.max(axis=1).argmax()}:
+        if shares[group].max() < SUSPECT**2 / (1 + SUSPECT**2):
+            continue
+        rest = estimator.decode(_without(waves, np.arange(len(shifts)) == group))
+        if rest.uncertainty is not None:
+            errors = np.maximum(rest.uncertainty.std_errors(plan.frame.basis), 1e-300)
+            moves = np.abs(plan.frame.basis @ (rest.point - estimate.point)) / errors
+            worst = max(worst, np.minimum(moves, 1e99), key=_severity)
+    fatal = _severity(worst) >= 1
+    if worst.max() < NOTABLE and not fatal:
+        return []
+    name = plan.model.names[worst.argmax()]
+    message = f"one worker, or a few, moves {name} by {worst.max():.2g} standard errors"
+    return [Finding("influence", f"{message}: an outlier or a faulty device", fatal)]
+
+
+def _severity(moves: Floats) -> float:
+    return float(max(moves.max() / LARGEST, np.sqrt(np.mean(moves**2)) / LARGEST_OVERALL))
+
+
+def _shifts(estimator: Estimator, estimate: Estimate) -> Floats | None:
+    """(groups, d) in the table's units, if there are enough groups to compare."""
+    shifts = estimate.uncertainty and estimate.uncertainty.shifts
+    if shifts is None or len(shifts) < SMALLEST_JUDGED:
+        return None
+    return shifts @ estimator.plan.frame.basis.T
+
+
+def _without(waves: Sequence[Wave], chosen: Bools) -> list[Wave]:
+    groups = np.unique(np.concatenate([wave.tally.groups for wave in waves]))[chosen]
+    return [Wave(wave.plan, wave.tally.leaving_out(groups)) for wave in waves]
+
+
+def _outlying(shifts: Floats) -> Bools:
+    distances = np.abs(shifts - np.median(shifts, axis=0))
+    # A high quantile, since most groups may say nothing of a rare term. It is 1.645 spreads of a normal.
+    spreads = np.quantile(distances, 0.9, axis=0) / 1.645
+    return np.asarray((distances > OUTLYING * spreads).any(axis=1))

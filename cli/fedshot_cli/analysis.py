@@ -1,10 +1,11 @@
 """The analyst's commands: `init` and `fit`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
+from fedshot.errors import InputError
 from fedshot_cli.options import (
     Bits,
     Data,
@@ -17,7 +18,20 @@ from fedshot_cli.options import (
     Settings,
     WorkerColumn,
 )
-from fedshot_cli.output import note, print_json, progress, show_result
+from fedshot_cli.output import note, print_json, print_table, progress, show_result
+
+if TYPE_CHECKING:
+    from fedshot.budgets import Trial
+
+Output = Annotated[Path, Option("--output", "-o", metavar="FILE", help="Where to write the study.")]
+Budgets = Annotated[str | None, Option("--sweep-bits", metavar="B,B,...", help="Try each of these budgets.")]
+FleetSizes = Annotated[
+    str | None, Option("--sweep-workers", metavar="M,M,...", help="Try samples of this many workers.")
+]
+Repeats = Annotated[int, Option("--repeats", min=1, help="Seeds for each line of a sweep.")]
+Csv = Annotated[
+    Path | None, Option("--csv", metavar="FILE", help="Also write the coefficients, or the sweep.")
+]
 
 
 def init(
@@ -29,28 +43,30 @@ def init(
     bits: Bits = None,
     seed: Seed = None,
     settings: Settings = None,
-    output: Annotated[
-        Path, Option("--output", "-o", metavar="FILE", help="Where to write the study.")
-    ] = Path("study.toml"),
+    output: Output = Path("study.toml"),
     as_json: Json = False,
 ) -> None:
     """Draft a study file from a table."""
     import secrets
 
-    from fedshot.draft import draft_study
-    from fedshot.formula import parse_model
-    from fedshot.planning import first_plan
-    from fedshot.study_file import parse_settings, write_study
+    from fedshot.api import plan_study
+    from fedshot.draft import draft
+    from fedshot.study_file import write_study
 
     seed = secrets.randbits(32) if seed is None else seed
-    keys = {"family": family, "worker_column": worker_column, "method": method, "bits": bits, "seed": seed}
-    study = draft_study(data, formula, **keys | parse_settings(settings))
-    plan = first_plan(study, parse_model(study))
+    keys = _keys(settings, family=family, worker_column=worker_column, method=method, bits=bits, seed=seed)
+    _spare(data, output)
+    with progress("Reading"):
+        study, usable = draft(data, formula, keys)
+        plan = plan_study(study)
     write_study(study, output)
+    note(usable.note)
     if as_json:
-        print_json({"study": str(output), "method": plan.method, "bits": plan.bits})
+        chosen = {"method": plan.method, "reason": plan.reason, "bits": plan.bits, "terms": plan.model.names}
+        print_json({"study": str(output), "workers": study.workers, "dropped": usable.dropped, **chosen})
     else:
-        note(f"Wrote {output}")
+        note(f"Wrote {output}: {plan.frame.d} coefficients, {study.workers:,} workers, {plan.bits:,} bits")
+        note(f"Method {plan.method}: {plan.reason}" if plan.reason else "")
 
 
 def fit(
@@ -62,14 +78,82 @@ def fit(
     bits: Bits = None,
     seed: Seed = None,
     settings: Settings = None,
+    budgets: Budgets = None,
+    fleet_sizes: FleetSizes = None,
+    repeats: Repeats = 5,
     report: Report = None,
+    csv: Csv = None,
     as_json: Json = False,
 ) -> None:
     """Rehearse a study on one table, beside the pooled fit."""
-    from fedshot import api
-    from fedshot.study_file import parse_settings
+    import fedshot
 
-    keys = {"family": family, "worker_column": worker_column, "method": method, "bits": bits, "seed": seed}
-    with progress("Rehearsing", None):
-        result = api.fit(formula, data, **keys | parse_settings(settings))
-    show_result(result, as_json=as_json, report=report)
+    keys = _keys(settings, family=family, worker_column=worker_column, method=method, bits=bits, seed=seed)
+    _spare(data, report, csv)
+    if budgets is None and fleet_sizes is None:
+        fitted = fedshot.fit(formula, data, progress=progress, **keys)
+        with progress("Fitting the pooled rows"):
+            result = fitted.compared
+        show_result(
+            result, as_json=as_json, report=report, extra={"dropped": fitted.dropped}, rows=fitted.note
+        )
+        if csv:
+            fitted.to_csv(csv)
+    elif report:
+        raise InputError("--report shows one fit, so it cannot go with a sweep; use --csv")
+    else:
+        grid = {
+            "budgets": _counts("--sweep-bits", budgets),
+            "fleet_sizes": _counts("--sweep-workers", fleet_sizes),
+        }
+        _show_sweep(
+            fedshot.sweep(formula, data, repeats=repeats, progress=progress, **grid | keys), as_json, csv
+        )
+
+
+def _keys(settings: list[str] | None, **options: Any) -> dict[str, Any]:
+    from fedshot.study_file import check_keys, parse_settings
+
+    keys = parse_settings(settings)
+    check_keys(keys)
+    if "formula" in keys:
+        raise InputError("give the formula with --formula")
+    return options | keys
+
+
+def _spare(data: str, *outputs: Path | None) -> None:
+    for output in filter(None, outputs):
+        if output.exists() and Path(data).exists() and output.samefile(data):
+            raise InputError(f"{output} is the table itself; write to another file")
+
+
+def _counts(option: str, text: str | None) -> list[int]:
+    try:
+        return [] if text is None else [int(part) for part in text.split(",")]
+    except ValueError:
+        raise InputError(f"{option} takes whole numbers with commas between, and got {text!r}") from None
+
+
+def _show_sweep(trials: list["Trial"], as_json: bool, csv: Path | None) -> None:
+    from msgspec.structs import astuple
+
+    from fedshot.spreadsheet import write_csv
+
+    def cells(trial: "Trial") -> list[str]:
+        figures = [
+            "-" if x is None else f"{x:.2f}" for x in (trial.median_z, trial.worst_z, trial.error_ratio)
+        ]
+        budget = [f"{trial.workers:,}", str(trial.bits or "-"), trial.method or "refused"]
+        return [*budget, *figures, f"{trial.reliable}/{trial.runs}" if trial.runs else "-"]
+
+    if as_json:
+        print_json({"sweep": trials})
+    else:
+        header = ["workers", "bits", "method", "median z", "worst z", "error ratio", "reliable"]
+        print_table(header, map(cells, trials))
+        print("\nz: the distance from the pooled fit on the same workers, in its standard errors.")
+        print("error ratio: standard errors, over those of the pooled fit on the whole table.")
+        for refusal in dict.fromkeys(trial.refused for trial in trials):
+            note(refusal or "")
+    if csv:
+        write_csv(csv, trials[0].__struct_fields__, map(astuple, trials))

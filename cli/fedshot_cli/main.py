@@ -1,5 +1,6 @@
 """The `fedshot` command. Commands import the library inside their functions, to keep start-up short."""
 
+import io
 import sys
 from typing import Annotated, NoReturn
 
@@ -43,6 +44,10 @@ def _fail(message: str, status: int) -> NoReturn:
 
 
 def main() -> None:
+    if isinstance(
+        sys.stdout, io.TextIOWrapper
+    ):  # a name that the terminal cannot show must not lose a result
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="fedshot")
     except FedshotError as error:

@@ -34,16 +34,23 @@ def show_result(
     as_json: bool = False,
     report: Path | None = None,
     extra: Mapping[str, Any] | None = None,
+    rows: str = "",
 ) -> None:
-    """Print a result, with `extra` keys in its JSON, and write its report if asked."""
+    """Print a result and write its report. `extra` has more JSON keys, and `rows` a note on dropped rows."""
     import msgspec
 
-    from fedshot.summary import summarise
+    from fedshot.summary import distance, message_bytes, summarise
 
     if as_json:
-        print_json({**msgspec.to_builtins(result), **(extra or {})})
+        derived = {"message_bytes": message_bytes(result.max_payload_bits), "z": distance(result)}
+        print_json({**msgspec.to_builtins(result), **derived, **(extra or {})})
     else:
-        print(summarise(result), flush=True)
+        print(summarise(result, rows), flush=True)
+    if report:
+        from fedshot.report import write_report
+
+        write_report(result, report, rows)
+        note(f"Wrote {report}")
 
 
 @contextmanager

@@ -9,7 +9,7 @@ import msgspec
 from fedshot.arrays import Ids
 from fedshot.decoding import decode_result
 from fedshot.design import WorkerRows, read_rows
-from fedshot.draft import draft_with_table
+from fedshot.draft import draft
 from fedshot.fitted import Fit
 from fedshot.formula import parse_model
 from fedshot.noise import worker_keys
@@ -62,7 +62,8 @@ def prepare(formula: str | Study, data: Source, keys: dict[str, Any]) -> tuple[P
     if isinstance(formula, Study):
         study = make_study(msgspec.json.decode(msgspec.json.encode(formula)), keys)
     else:
-        study, data = draft_with_table(data, formula, **keys)
+        study, usable = draft(data, formula, keys)
+        data = usable.table
     plan = plan_study(study)
     return plan, read_rows(data, plan, study.worker_column)
 

@@ -1,6 +1,7 @@
 """[analyst] How many bits and workers a model needs: rehearsals over budgets and fleet sizes."""
 
 from collections.abc import Sequence
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -55,11 +56,11 @@ def sweep(
         )
 
     whole = pooled_fit(plan, table.rows)
-    grid = [(size, bits) for size in fleet_sizes or [len(table.ids)] for bits in budgets or [plan.study.bits]]
+    grid = list(product(fleet_sizes or [len(table.ids)], budgets or (plan.study.bits,)))
     trials = []
     with progress("Sweeping", len(grid) * repeats) as advance:
         for size, bits in grid:
-            results = []
+            results: list[Result] = []
             for seed in range(plan.study.seed, plan.study.seed + repeats):
                 try:
                     own = first_plan(replace(plan.study, workers=size, bits=bits, seed=seed), plan.model)

@@ -62,11 +62,7 @@ def read_rows(
     rows = Rows(
         _matrix(plan, values, len(y)), y[order], counts, values[model.offset] if model.offset else None
     )
-    dropped = len(usable.table) - len(usable)
-    note = (
-        f"dropped {dropped:,} of {len(usable.table):,} rows for missing values: {usable.describe_missing()}"
-    )
-    return WorkerRows(rows, ids, dropped, usable.missing, note if dropped else "")
+    return WorkerRows(rows, ids, usable.dropped, usable.missing, usable.note)
 
 
 def linear_predictor(source: Source, plan: Plan, coefficients: Floats) -> Floats:

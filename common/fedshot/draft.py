@@ -16,7 +16,7 @@ from fedshot.losses.huber import Huber
 from fedshot.study import Study
 from fedshot.study_file import make_study
 from fedshot.syntax import Variable, parse_formula
-from fedshot.table import Source, Table, read_table
+from fedshot.table import Source, read_table
 from fedshot.usable import UsableRows, is_yes_no
 
 SLIP_RATIO = 5  # a spelling this many times rarer than its look-alike is taken for a slip
@@ -24,11 +24,11 @@ SLIP_RATIO = 5  # a spelling this many times rarer than its look-alike is taken 
 
 def draft_study(source: Source, formula: str, **keys: Any) -> Study:
     """`keys` are the study's, and win over what the table shows. Those that are None are ignored."""
-    return draft_with_table(source, formula, **keys)[0]
+    return draft(source, formula, keys)[0]
 
 
-def draft_with_table(source: Source, formula: str, **keys: Any) -> tuple[Study, Table]:
-    """Also the table as it was read, so that a rehearsal need not read it again."""
+def draft(source: Source, formula: str, keys: dict[str, Any]) -> tuple[Study, UsableRows]:
+    """Also the rows as they were read, so that a rehearsal need not read them again."""
     keys = {"formula": formula} | {key: value for key, value in keys.items() if value is not None}
     # Keys for columns and counts make sense only together with the drafted ones.
     given = make_study(
@@ -57,7 +57,7 @@ def draft_with_table(source: Source, formula: str, **keys: Any) -> tuple[Study, 
     for variable in categories:
         facts[variable.key] |= _level_facts(usable, variable)
 
-    drafted: dict[str, Any] = {"columns": facts, "workers": len(usable)}
+    drafted: dict[str, Any] = {"columns": facts, "workers": len(usable), "max_rows": 1}
     if given.worker_column is not None:
         counts = usable.labels(given.worker_column).counts()
         workers = int(np.count_nonzero(counts))
@@ -66,12 +66,12 @@ def draft_with_table(source: Source, formula: str, **keys: Any) -> tuple[Study, 
             "mean_rows": round(len(usable) / workers, 2),
             "max_rows": int(counts.max()),
         }
-        drafted["max_rows"] = max(drafted["max_rows"], math.ceil(given.mean_rows))
+    drafted["max_rows"] = max(drafted["max_rows"], math.ceil(given.mean_rows))
     if isinstance(loss, Huber):
         drafted["threshold"] = float(
             f"{loss.threshold * (facts[parsed.response.key].get('spread') or 1):.4g}"
         )
-    return make_study(drafted, keys), table
+    return make_study(drafted, keys), usable
 
 
 def _numeric_facts(values: Floats) -> dict[str, Any]:

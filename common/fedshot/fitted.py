@@ -16,6 +16,7 @@ from fedshot.losses.logistic import Logistic
 from fedshot.losses.poisson import Poisson
 from fedshot.plan import Plan
 from fedshot.result import Result
+from fedshot.spreadsheet import write_csv
 from fedshot.summary import summarise
 from fedshot.table import Source
 
@@ -99,6 +100,17 @@ class Fit:
         from fedshot.report import write_report
 
         write_report(self.compared, path, self.note)
+
+    def to_csv(self, path: str | PathLike[str]) -> None:
+        """Write the coefficients, each with the verdict beside it."""
+        result = self.compared
+        header = ["term", "estimate", "std_error", "low", "high", "pooled", "reliable"]
+        errors, ends, pooled = result.std_error or {}, result.interval or {}, result.pooled or {}
+        rows = (
+            [name, value, errors.get(name), *ends.get(name, (None, None)), pooled.get(name), result.reliable]
+            for name, value in result.estimate.items()
+        )
+        write_csv(path, header, rows)
 
     def __repr__(self) -> str:
         return summarise(self.result, self.note)

@@ -19,6 +19,7 @@ from fedshot.losses import find_loss
 from fedshot.study import Column, Study
 from fedshot.study_template import study_text
 
+FACT_KEY = re.compile(r'columns\."?(.+?)"?\.(\w+)')
 TEXT_KEYS = ("formula", "family", "offset", "worker_column", "method", "constants")
 
 
@@ -64,7 +65,7 @@ def make_study(*layers: Mapping[str, Any]) -> Study:
     for layer in layers:
         for key, value in layer.items():
             _set(keys, key, copy.deepcopy(value))
-    _check_names("key", keys, Study.__struct_fields__)
+    check_keys(keys)
     columns = keys.get("columns", {})
     if not isinstance(columns, dict):
         raise InputError("columns must be a table, with one entry for each variable")
@@ -74,12 +75,16 @@ def make_study(*layers: Mapping[str, Any]) -> Study:
     return study
 
 
+def check_keys(keys: Iterable[str]) -> None:
+    _check_names("key", (key for key in keys if not FACT_KEY.fullmatch(key)), Study.__struct_fields__)
+
+
 def _set(keys: dict[str, Any], key: str, value: Any) -> None:
     if value is None:
         return
     if hasattr(value, "tolist"):  # numpy's numbers and arrays
         value = value.tolist()
-    if fact := re.fullmatch(r'columns\."?(.+?)"?\.(\w+)', key):
+    if fact := FACT_KEY.fullmatch(key):
         key, value = "columns", {fact[1]: {fact[2]: value}}
     earlier = keys.get(key)
     if key == "columns" and isinstance(earlier, dict) and isinstance(value, dict):

@@ -32,12 +32,21 @@ class UsableRows:
     def __len__(self) -> int:
         return len(self.index)
 
+    @property
+    def dropped(self) -> int:
+        return len(self.table) - len(self)
+
+    @property
+    def note(self) -> str:
+        share = f"{self.dropped:,} of {len(self.table):,} rows"
+        return f"dropped {share} for missing values: {self._gaps()}" if self.dropped else ""
+
     def require_rows(self) -> None:
         if not len(self):
-            cause = f": values are missing in {self.describe_missing()}" if self.missing else ""
+            cause = f": values are missing in {self._gaps()}" if self.missing else ""
             raise InputError(f"{self.table.name} has no usable rows{cause}")
 
-    def describe_missing(self) -> str:
+    def _gaps(self) -> str:
         return ", ".join(f"{column} ({count:,})" for column, count in self.missing.items())
 
     def error(self, column: str, row: int | np.intp, problem: str) -> InputError:

@@ -7,7 +7,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from fedshot.errors import FedshotError, InputError
-from fedshot_cli import analysis
+from fedshot_cli import analysis, demo, operating, sending, serving
 from fedshot_cli.output import note
 
 app = typer.Typer(
@@ -17,8 +17,20 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+app.command()(demo.demo)
 app.command()(analysis.init)
 app.command()(analysis.fit)
+app.command()(serving.serve)
+app.command()(serving.plan)
+app.command()(serving.credentials)
+app.command()(sending.send)
+app.command()(sending.fleet)
+app.command()(sending.encode)
+app.command()(sending.relay)
+app.command()(operating.status)
+app.command()(operating.result)
+app.command()(operating.close)
+app.command()(operating.health)
 
 
 def _print_version(wanted: bool) -> None:

@@ -1,1 +1,7 @@
-"""The aggregator: collects signals and computes the result."""
+"""The aggregator: it collects signals over gRPC, stores them durably and computes the result."""
+
+from fedshot_server.aggregator import Aggregator, read_result
+from fedshot_server.credentials import ServerCredentials, TokenKey, make_credentials
+from fedshot_server.plans import load_plan
+
+__all__ = ["Aggregator", "ServerCredentials", "TokenKey", "load_plan", "make_credentials", "read_result"]

@@ -1,0 +1,238 @@
+"""The workers' commands: `send`, `fleet`, `encode` and `relay`."""
+
+import os
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from fedshot.errors import InputError
+from fedshot_cli.connection import LOCAL, WORKER_SECONDS, Ca, Server, ServerName, Timeout, TokenFile, endpoint
+from fedshot_cli.options import Data, Json
+from fedshot_cli.output import note, print_json, progress
+
+if TYPE_CHECKING:
+    from fedshot_worker import Consent, Fleet, Receipt
+
+WORKERS_PER_PROCESS = 5_000  # fewer are sent before another process could start
+
+Id = Annotated[str, Option("--id", metavar="ID", envvar="FEDSHOT_ID", help="This worker's id.")]
+PLAN = Option("--plan", metavar="FILE", help="A plan file, in place of asking the aggregator for the plan.")
+Outbox = Annotated[
+    Path | None,
+    Option(
+        "--outbox",
+        metavar="DIR",
+        envvar="FEDSHOT_OUTBOX",
+        help="Where signals are saved before they leave. The default is ~/.local/state/fedshot.",
+    ),
+]
+MaxEpsilon = Annotated[
+    float | None, Option(envvar="FEDSHOT_MAX_EPSILON", help="Refuse a plan with a larger epsilon, or none.")
+]
+MaxDelta = Annotated[float, Option(envvar="FEDSHOT_MAX_DELTA", help="With --max-epsilon, the largest delta.")]
+Columns = Annotated[
+    str | None,
+    Option(
+        "--allow-columns",
+        metavar="A,B,...",
+        envvar="FEDSHOT_ALLOW_COLUMNS",
+        help="Refuse a plan that reads any other column.",
+    ),
+]
+
+
+def send(
+    data: Data,
+    worker: Id,
+    server: Server = LOCAL,
+    plan: Annotated[Path | None, PLAN] = None,
+    max_epsilon: MaxEpsilon = None,
+    max_delta: MaxDelta = 0.0,
+    columns: Columns = None,
+    outbox: Outbox = None,
+    ca: Ca = None,
+    token_file: TokenFile = None,
+    server_name: ServerName = None,
+    timeout: Timeout = WORKER_SECONDS,
+    as_json: Json = False,
+) -> None:
+    """Be one worker: send one signal, from all rows of DATA. Sending again is safe."""
+    from fedshot_worker import Fleet
+
+    target = endpoint(server, ca, token_file, server_name, timeout)
+    consent = _consent(max_epsilon, max_delta, columns)
+    one = Fleet(data, target, worker=worker, plan=plan, consent=consent, outbox=outbox)
+    receipt = one.send()
+    receipt.raise_if_refused()
+    note(one.note)
+    _report(receipt, as_json, {"id": worker, **_facts(one)})
+
+
+def fleet(
+    data: Data,
+    server: Server = LOCAL,
+    worker_column: Annotated[
+        str | None,
+        Option(
+            metavar="C", help="The column of worker ids. The default is the study's, or else row numbers."
+        ),
+    ] = None,
+    processes: Annotated[
+        int | None, Option(metavar="P", help="How many to send from. The default suits the fleet's size.")
+    ] = None,
+    relay: Annotated[bool, Option("--relay", help="Send batches, as a gateway does.")] = False,
+    part: Annotated[
+        str,
+        Option(metavar="I/N", envvar="FEDSHOT_PART", help="Send every Nth worker, from number I (0 to N-1)."),
+    ] = "0/1",
+    plan: Annotated[Path | None, PLAN] = None,
+    max_epsilon: MaxEpsilon = None,
+    max_delta: MaxDelta = 0.0,
+    columns: Columns = None,
+    outbox: Outbox = None,
+    ca: Ca = None,
+    token_file: TokenFile = None,
+    server_name: ServerName = None,
+    timeout: Timeout = WORKER_SECONDS,
+    as_json: Json = False,
+) -> None:
+    """Be many workers from one table, each with its own Submit. A rerun is a retry."""
+    from fedshot_worker import Fleet
+
+    index, _, count = part.partition("/")
+    if not (index.isdecimal() and count.isdecimal()):
+        raise InputError(f"bad part {part!r}: write I/N, such as 0/4")
+    workers = Fleet(
+        data,
+        endpoint(server, ca, token_file, server_name, timeout),
+        worker_column=worker_column,
+        part=(int(index), int(count)),
+        plan=plan,
+        consent=_consent(max_epsilon, max_delta, columns),
+        outbox=outbox,
+    )
+    note(workers.note)
+    if processes is None:
+        useful = min(len(workers) // WORKERS_PER_PROCESS, (os.cpu_count() or 1) // 2, 4)
+        processes = 1 if relay else max(1, useful)
+    with progress("Sending", len(workers)) as advance:
+        receipt = workers.send(processes=processes, relay=relay, advance=advance)
+    _report(receipt, as_json, _facts(workers))
+    receipt.raise_if_refused()
+
+
+def encode(
+    data: Data,
+    worker: Id,
+    plan: Annotated[Path, PLAN],
+    output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="Where to write the signal.")],
+    raw: Annotated[bool, Option("--raw", help="Write the payload alone, as a radio frame.")] = False,
+    max_epsilon: MaxEpsilon = None,
+    max_delta: MaxDelta = 0.0,
+    columns: Columns = None,
+    outbox: Outbox = None,
+    as_json: Json = False,
+) -> None:
+    """Write one worker's signal to a file, for a link that is not gRPC."""
+    from fedshot.files import write_private
+    from fedshot_worker import Fleet
+
+    if output.resolve() in (Path(data).resolve(), plan.resolve()):
+        raise InputError(f"{output} is an input; write the signal to another file")
+    one = Fleet(
+        data, worker=worker, plan=plan, consent=_consent(max_epsilon, max_delta, columns), outbox=outbox
+    )
+    signal, stale = one.signal()
+    content = signal.frame if raw else signal.to_bytes()
+    write_private(output, content)
+    note(one.note)
+    if stale:
+        note("The rows have changed since this worker's signal was saved. The saved signal stands.")
+    if as_json:
+        sizes = {"max_payload_bits": len(signal.payload), "bytes": len(content), "stale": int(stale)}
+        print_json({"id": worker, "signal": str(output), **sizes, **_facts(one)})
+    else:
+        print(f"Wrote {output}: {len(signal.payload)} payload bits in {len(content)} bytes")
+        print(f"Privacy: {one.privacy}")
+
+
+def relay(
+    files: Annotated[
+        list[Path],
+        Argument(metavar="FILE...", help="Signal files from `fedshot encode`, or folders of them."),
+    ],
+    server: Server = LOCAL,
+    frames: Annotated[
+        Path | None,
+        Option(
+            metavar="PLAN", help="Each FILE, or - for standard input, has lines ID,HEX that answer this plan."
+        ),
+    ] = None,
+    ca: Ca = None,
+    token_file: TokenFile = None,
+    server_name: ServerName = None,
+    timeout: Timeout = WORKER_SECONDS,
+    as_json: Json = False,
+) -> None:
+    """Pass signal files or radio frames to the aggregator, in batches."""
+    import fileinput
+
+    import fedshot_worker
+    from fedshot.files import read_plan
+
+    target = endpoint(server, ca, token_file, server_name, timeout)
+    with fileinput.FileInput(map(str, files), mode="rb") as lines, progress("Relaying", None) as advance:
+        signals = (
+            fedshot_worker.read_frames(lines, read_plan(frames))
+            if frames
+            else fedshot_worker.read_signal_files(files)
+        )
+        receipt = fedshot_worker.relay(signals, target, advance=advance)
+    _report(receipt, as_json, {})
+    for refusal in receipt.refusals[1:]:  # the error names the first
+        note(f"{refusal.source}: {refusal.outcome}: {refusal.reason}")
+    receipt.raise_if_refused()
+
+
+def _consent(max_epsilon: float | None, max_delta: float, columns: str | None) -> "Consent":
+    from fedshot_worker import Consent
+
+    return Consent(
+        max_epsilon, max_delta, None if columns is None else [c.strip() for c in columns.split(",")]
+    )
+
+
+def _facts(workers: "Fleet") -> dict[str, Any]:
+    return {
+        "method": workers.plan.method,
+        "bits": workers.plan.bits,
+        "dropped_rows": workers.dropped_rows,
+        "privacy": workers.privacy,
+    }
+
+
+def _report(receipt: "Receipt", as_json: bool, facts: dict[str, Any]) -> None:
+    if receipt.stale:
+        note(f"Rows have changed since {receipt.stale:,} signal(s) were saved. The saved ones stand.")
+    if as_json:
+        print_json({"workers": receipt.signals, **asdict(receipt), **facts})
+        return
+    counts = {
+        "counted": receipt.counted,
+        "already counted": receipt.already_counted,
+        "refused": receipt.refused,
+    }
+    outcome = ", ".join(f"{count:,} {name}" for name, count in counts.items() if count) or "none sent"
+    if "id" in facts:
+        outcome = f"Worker {facts['id']!r} was {'counted' if receipt.counted else 'already counted'}"
+    else:
+        outcome = f"Signals: {outcome}"
+    budget = f" of {facts['bits']}" if facts else ""
+    size = receipt.message_bytes / max(1, receipt.signals)
+    print(f"{outcome}; {receipt.max_payload_bits}{budget} payload bits in {size:,.0f} message bytes a signal")
+    if facts:
+        print(f"Privacy: {facts['privacy']}")
+    sys.stdout.flush()

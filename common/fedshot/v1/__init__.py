@@ -1,0 +1,1 @@
+"""Stubs generated from proto/fedshot.proto by `make stubs`."""

@@ -1,0 +1,29 @@
+"""How long a study with waves has stood still while a worker waits."""
+
+import time
+from collections.abc import Callable
+
+
+class Quiet:
+    """Each replica keeps its own: any one that has told a worker to wait can end the wave.
+
+    A restart forgets who waits, and they remind it when they ask again. So time spent down, when no signal
+    could arrive, never ends a wave.
+    """
+
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
+        self._since = clock()
+        self._latest_turn = -1.0  # of all workers told to wait, whether on the line or asleep
+
+    def stir(self) -> None:
+        """A signal or a plan has arrived, or none could."""
+        self._since = self._clock()
+
+    def add_waiter(self, turn: float, admit: float) -> None:
+        if self._latest_turn < admit:
+            self.stir()
+        self._latest_turn = max(self._latest_turn, turn)
+
+    def seconds(self, admit: float) -> float:
+        return self._clock() - self._since if self._latest_turn >= admit else 0.0

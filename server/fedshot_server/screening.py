@@ -1,0 +1,34 @@
+"""The checks on signals that need no knowledge of who was counted. All work on whole batches."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedshot.estimators.base import Estimator
+from fedshot.noise import worker_keys
+from fedshot.signals import Fault, find_faults
+from fedshot.v1 import fedshot_pb2 as pb
+from fedshot.wire import Signals, valid_ids
+
+Outcomes = NDArray[np.uint8]
+
+FAULT_OUTCOMES = {
+    Fault.NONE: pb.COUNTED,
+    Fault.PADDING: pb.BAD_PADDING,
+    Fault.IMPOSSIBLE_FIELD: pb.IMPOSSIBLE_FIELD,
+}
+OUTCOME_OF_FAULT = np.array([FAULT_OUTCOMES[fault] for fault in Fault], np.uint8)
+
+
+def screen(estimator: Estimator | None, signals: Signals) -> Outcomes:
+    """The outcome that each signal would have under a new id, in an open study."""
+    if estimator is None:
+        return np.full(len(signals), pb.UNKNOWN_PLAN, np.uint8)
+    if signals.bits != estimator.layout.bits or len(signals.payloads) != len(signals) * signals.width:
+        return np.full(len(signals), pb.WRONG_LENGTH, np.uint8)
+    outcomes = OUTCOME_OF_FAULT[find_faults(estimator, signals.table)]
+    outcomes[~valid_ids(signals.ids)] = pb.BAD_ID
+    sound = outcomes == pb.COUNTED
+    if estimator.plan.admit < 1 and sound.any():
+        admitted = estimator.plan.admits(worker_keys(signals.select(sound).ids))
+        outcomes[sound] = np.where(admitted, pb.COUNTED, pb.NOT_ADMITTED)
+    return outcomes

@@ -1,0 +1,221 @@
+"""The calls of proto/fedshot.proto."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Collection
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import grpc
+from google.protobuf.message import DecodeError, Message
+from grpc import StatusCode
+
+from fedshot import limits
+from fedshot.noise import worker_keys
+from fedshot.v1 import fedshot_pb2 as pb
+from fedshot.wire import (
+    EXPLANATIONS,
+    OUTCOME_NAMES,
+    SERVICE,
+    Role,
+    Signals,
+    is_valid_id,
+    payload_bytes,
+    split_ids,
+    token_claim,
+)
+from fedshot_server.credentials import TokenKey
+from fedshot_server.ledger import encoded_result
+from fedshot_server.monitor import Monitor, describe
+from fedshot_server.stores import StoreError
+from fedshot_server.writer import Overloaded, Writer
+
+Request = TypeVar("Request", bound=Message)
+Context = grpc.aio.ServicerContext[bytes, bytes]
+
+LONGEST_HOLD = 10.0
+LONGEST_WAIT = 300.0
+
+REFUSAL_STATUS: dict[int, StatusCode] = {
+    pb.CONFLICT: StatusCode.ALREADY_EXISTS,
+    pb.CLOSED: StatusCode.FAILED_PRECONDITION,
+    pb.UNKNOWN_PLAN: StatusCode.FAILED_PRECONDITION,
+    pb.NOT_ADMITTED: StatusCode.FAILED_PRECONDITION,
+}
+RECEIPTS: dict[int, pb.SubmitResponse] = {
+    outcome: pb.SubmitResponse(outcome=outcome) for outcome in (pb.COUNTED, pb.ALREADY_COUNTED)
+}
+
+
+class Refusal(Exception):
+    def __init__(self, status: StatusCode, message: str) -> None:
+        self.status, self.message = status, message
+
+    @classmethod
+    def of(cls, outcome: int) -> "Refusal":
+        status = REFUSAL_STATUS.get(outcome, StatusCode.INVALID_ARGUMENT)
+        return cls(status, f"{OUTCOME_NAMES[outcome]}: {EXPLANATIONS[outcome]}")
+
+
+class Service:
+    def __init__(self, writer: Writer, monitor: Monitor, token_key: TokenKey | None) -> None:
+        self._writer, self._monitor, self._token_key = writer, monitor, token_key
+        self._ledger = writer.ledger
+        self._held = 0
+        self._draining = False
+        self._decoding = asyncio.Lock()
+
+    def handlers(self) -> grpc.GenericRpcHandler:
+        return grpc.method_handlers_generic_handler(
+            SERVICE,
+            {
+                "GetPlan": self._handler(self.get_plan, pb.GetPlanRequest, ["worker", "relay", "operator"]),
+                "Submit": self._handler(self.submit, pb.SubmitRequest, ["worker", "relay"]),
+                "SubmitBatch": self._handler(self.submit_batch, pb.SubmitBatchRequest, ["relay"]),
+                "GetStatus": self._handler(self.get_status, pb.GetStatusRequest, ["operator"]),
+                "GetResult": self._handler(self.get_result, pb.GetResultRequest, ["operator"]),
+                "Close": self._handler(self.close, pb.CloseRequest, ["operator"]),
+            },
+        )
+
+    def drain(self) -> None:
+        """Answer the calls that are held for a plan, and hold no more."""
+        self._draining = True
+        self._writer.announce()
+
+    async def get_plan(self, request: pb.GetPlanRequest) -> pb.GetPlanResponse:
+        if request.worker and not is_valid_id(request.worker.encode()):
+            raise Refusal.of(pb.BAD_ID)
+        ledger = self._ledger
+        if request.worker and ledger.latest.admit < 1:
+            turn = float(ledger.latest.noise(worker_keys([request.worker.encode()])).turns()[0])
+            if not await self._hold_until_admitted(turn):
+                # Back well before its wave can go quiet, and the sooner the nearer its turn is.
+                wait = ledger.study.patience / 2 * max(0.1, 1 - ledger.latest.admit / turn)
+                return pb.GetPlanResponse(wait_seconds=min(wait, LONGEST_WAIT), run=ledger.run)
+        return pb.GetPlanResponse(plan=ledger.latest.data, run=ledger.run)
+
+    async def submit(self, request: pb.SubmitRequest) -> pb.SubmitResponse:
+        payload, bits = request.payload, request.bits
+        if len(payload) != payload_bytes(bits):
+            raise Refusal.of(pb.WRONG_LENGTH)
+        outcome = await self._writer.add(request.plan, bits, request.worker.encode(), payload)
+        if isinstance(outcome, Exception):
+            raise _refusal_for(outcome)
+        if outcome not in RECEIPTS:
+            raise Refusal.of(outcome)
+        return RECEIPTS[outcome]
+
+    async def submit_batch(self, request: pb.SubmitBatchRequest) -> pb.SubmitBatchResponse:
+        workers, payloads = request.workers, request.payloads
+        if not 1 <= workers.count(0) <= limits.MAX_BATCH_SIGNALS or workers[-1] != 0:
+            raise Refusal(
+                StatusCode.INVALID_ARGUMENT,
+                f"a batch holds 1 to {limits.MAX_BATCH_SIGNALS} ids, each followed by a zero byte",
+            )
+        signals = Signals(request.plan, request.bits, split_ids(workers), payloads)
+        outcomes = await self._writer.add_batch(signals, len(workers) + len(payloads))
+        if isinstance(outcomes, Exception):
+            raise _refusal_for(outcomes)
+        return pb.SubmitBatchResponse(outcomes=outcomes)
+
+    async def get_status(self, request: pb.GetStatusRequest) -> pb.GetStatusResponse:
+        return await self._writer.call(self._status)
+
+    async def get_result(self, request: pb.GetResultRequest) -> pb.GetResultResponse:
+        ledger, call = self._ledger, self._writer.call
+        async with self._decoding:
+            if waves := await call(ledger.waves):
+                result = await asyncio.to_thread(encoded_result, waves)  # while signals keep arriving
+            else:
+                result = await call(lambda: ledger.frozen_result() or b"")
+        return pb.GetResultResponse(result=result.decode())
+
+    async def close(self, request: pb.CloseRequest) -> pb.CloseResponse:
+        await self._writer.call(self._ledger.close)
+        return pb.CloseResponse(status=await self._writer.call(self._status))
+
+    def _status(self) -> pb.GetStatusResponse:
+        ledger = self._ledger
+        ledger.refresh()
+        return pb.GetStatusResponse(
+            workers=ledger.workers,
+            closed=ledger.closed,
+            expected_workers=ledger.study.workers or 0,
+            waves=ledger.counts,
+            method=ledger.latest.method,
+            bits=ledger.latest.bits,
+        )
+
+    async def _hold_until_admitted(self, turn: float) -> bool:
+        """A closed study admits everyone, so that Submit can tell each whether it was counted."""
+        ledger = self._ledger
+
+        def admitted() -> bool:
+            return turn < ledger.latest.admit or ledger.closed
+
+        if admitted():
+            return True
+        ledger.quiet.add_waiter(turn, ledger.latest.admit)
+        self._held += 1
+        try:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(min(1.5 * ledger.study.patience, LONGEST_HOLD)):
+                    while not (admitted() or self._draining or self._held > limits.MAX_QUEUED_CALLS):
+                        await self._writer.news.wait()
+        finally:
+            self._held -= 1
+        return admitted()
+
+    def _handler(
+        self, method: Callable[[Request], Awaitable[Message]], kind: type[Request], roles: Collection[Role]
+    ) -> "grpc.RpcMethodHandler[Any, Any]":
+        """Parses the request itself: gRPC would answer a malformed one with UNKNOWN and an exception."""
+
+        async def handle(data: bytes, context: Context) -> bytes:
+            try:
+                request = kind.FromString(data)
+                if self._token_key is not None:
+                    _authorise(self._token_key, context, request, roles)
+                return (await method(request)).SerializeToString()
+            except Exception as error:
+                refusal = _refusal_for(error)
+                status, message = refusal.status, refusal.message
+                if status == StatusCode.INTERNAL:
+                    self._monitor.log.error("call failed", cause=describe(error))
+                del refusal  # its traceback holds this frame
+            self._monitor.failed_calls.labels(status.name.lower()).inc()
+            context.set_code(status)
+            context.set_details(message)
+            return b""
+
+        return grpc.unary_unary_rpc_method_handler(handle)
+
+
+def _authorise(key: TokenKey, context: Context, request: Message, roles: Collection[Role]) -> None:
+    header = next(
+        (value for name, value in context.invocation_metadata() or () if name == "authorization"), ""
+    )
+    claim = key.verified_claim(str(header).removeprefix("Bearer "))
+    if claim is None:
+        problem = "the token is not one of this aggregator's" if header else "this aggregator needs a token"
+        raise Refusal(StatusCode.UNAUTHENTICATED, problem)
+    role = claim.partition(".")[0]
+    if role not in roles:
+        raise Refusal(StatusCode.PERMISSION_DENIED, f"this call needs the token of the {' or '.join(roles)}")
+    if role == "worker" and isinstance(request, pb.SubmitRequest | pb.GetPlanRequest):
+        anonymous = isinstance(request, pb.GetPlanRequest) and not request.worker
+        if not anonymous and claim != token_claim("worker", request.worker.encode()):
+            raise Refusal(StatusCode.PERMISSION_DENIED, "the token belongs to another worker")
+
+
+def _refusal_for(error: Exception) -> Refusal:
+    match error:
+        case Refusal():
+            return error
+        case DecodeError():
+            return Refusal(StatusCode.INVALID_ARGUMENT, "the request is not a valid message")
+        case Overloaded():  # RESOURCE_EXHAUSTED is gRPC's word for a message that is too large
+            return Refusal(StatusCode.UNAVAILABLE, str(error))
+        case StoreError():
+            return Refusal(StatusCode.UNAVAILABLE, "the aggregator cannot use its state; its log says why")
+    return Refusal(StatusCode.INTERNAL, "the aggregator failed; its log says why")

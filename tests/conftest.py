@@ -1,0 +1,50 @@
+import os
+
+import pytest
+
+from harness import Postgres, Served
+
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # tests run side by side
+
+
+@pytest.fixture(autouse=True)
+def own_outbox(tmp_path_factory, monkeypatch):
+    """No test reads or writes the signals that the user has saved, or follows the user's settings."""
+    for name in [name for name in os.environ if name.startswith("FEDSHOT_")]:
+        if name != "FEDSHOT_REQUIRE_TOOLS":
+            monkeypatch.delenv(name)
+    folder = tmp_path_factory.getbasetemp() / f"state-{os.urandom(6).hex()}"
+    monkeypatch.setenv("XDG_STATE_HOME", str(folder))
+    return folder / "fedshot"
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    server = Postgres()
+    server.start()
+    yield server
+    server.remove()
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def state(request, tmp_path):
+    """An empty state, in each store."""
+    if request.param == "sqlite":
+        return str(tmp_path / "state.db")
+    return request.getfixturevalue("postgres").new_database()
+
+
+@pytest.fixture
+def serve(tmp_path):
+    """serve(study_or_plan_file, *options, state=None) starts `fedshot serve`. It is killed after the test."""
+    started = []
+
+    def serve(study, *options, state=None, start=True, **process_options):
+        started.append(
+            Served(study, state or tmp_path / f"state-{len(started)}.db", *options, **process_options)
+        )
+        return started[-1].start() if start else started[-1]
+
+    yield serve
+    for served in started:
+        served.kill()

@@ -1,0 +1,140 @@
+"""Real `fedshot` processes and a real PostgreSQL server, on loopback."""
+
+import json
+import os
+import random
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from importlib.resources import files
+from pathlib import Path
+
+import pytest
+
+FEDSHOT = [sys.executable, "-m", "fedshot_cli"]
+FLIGHTS = Path(str(files("fedshot") / "data" / "flights.csv"))
+
+
+def start(*arguments, env=None, **options):
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, **options}
+    return subprocess.Popen([*FEDSHOT, *map(str, arguments)], env=os.environ | (env or {}), **options)
+
+
+def run(*arguments, status=0, env=None, stdin=""):
+    """Run a command to its end, and check its exit status."""
+    command, environment = [*FEDSHOT, *map(str, arguments)], os.environ | (env or {})
+    done = subprocess.run(command, env=environment, input=stdin, capture_output=True, text=True, timeout=300)
+    assert done.returncode == status, done.stderr
+    return done
+
+
+def run_json(*arguments, **options):
+    return json.loads(run(*arguments, "--json", **options).stdout)
+
+
+def error_line(*arguments, status, **options):
+    """The one line with which a command fails."""
+    [line] = run(*arguments, status=status, **options).stderr.splitlines()
+    assert line.startswith("fedshot: ")
+    return line
+
+
+def free_port():
+    """From below the ephemeral range, so that no outgoing connection takes it while its server is down."""
+    while True:
+        port = random.SystemRandom().randrange(15_000, 32_000)
+        with socket.socket() as probe:
+            try:
+                probe.bind(("127.0.0.1", port))
+            except OSError:
+                continue
+        return port
+
+
+def wait_for(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.02)
+    return value
+
+
+def unavailable(reason):
+    """Skip a test that needs a missing program, except in CI, which installs them."""
+    (pytest.fail if os.environ.get("FEDSHOT_REQUIRE_TOOLS") else pytest.skip)(reason)
+
+
+class Served:
+    """A `fedshot serve` process. It can be killed and started again, on the same port and state."""
+
+    def __init__(self, study, state, *options, env=None, **process_options):
+        self.address, self.state = f"127.0.0.1:{free_port()}", state
+        self._arguments = ["serve", study, "--state", state, "--listen", self.address, *options]
+        self._options = {"env": env, "start_new_session": True, **process_options}
+        self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
+        self.process = None
+
+    @property
+    def log(self):
+        return os.pread(self._log.fileno(), 1 << 24, 0).decode()
+
+    def start(self):
+        starts = self.log.count("serving")
+        self.process = start(*self._arguments, stderr=self._log, **self._options)
+        wait_for(lambda: self.log.count("serving") > starts or self.process.poll() is not None)
+        assert self.process.poll() is None, self.log
+        return self
+
+    def kill(self):
+        """kill -9, of its whole process group."""
+        if self.process is not None and self.process.poll() is None:
+            os.killpg(self.process.pid, signal.SIGKILL)
+            self.process.communicate()
+
+    def stop(self):
+        """SIGTERM. Returns the exit status."""
+        self.process.terminate()
+        self.process.communicate(timeout=60)
+        return self.process.returncode
+
+
+class Postgres:
+    def __init__(self):
+        debian = sorted(Path("/usr/lib/postgresql").glob("*/bin"))
+        found = shutil.which("pg_ctl", path=os.pathsep.join([*map(str, debian), os.environ["PATH"]]))
+        if found is None:
+            unavailable("PostgreSQL is not installed")
+        self._pg_ctl, self._port, self._databases = found, free_port(), 0
+        self._user = "nobody" if os.geteuid() == 0 else None  # it refuses to run as root
+        self.folder = Path(tempfile.mkdtemp(prefix="fedshot-postgres-"))
+        if self._user:
+            shutil.chown(self.folder, self._user)
+        self._control("init", "-o", "--username=fedshot --auth=trust --no-sync --no-locale --encoding=UTF8")
+
+    def start(self):
+        options = f"-h 127.0.0.1 -p {self._port} -c unix_socket_directories="
+        self._control("start", "-l", self.folder / "log", "-o", options)
+
+    def crash(self):
+        self._control("stop", "-m", "immediate")
+
+    def remove(self):
+        self.crash()
+        shutil.rmtree(self.folder)
+
+    def new_database(self):
+        import psycopg
+
+        self._databases += 1
+        server = f"postgresql://fedshot@127.0.0.1:{self._port}"
+        with psycopg.connect(f"{server}/postgres", autocommit=True) as connection:
+            connection.execute(f"CREATE DATABASE study{self._databases}")
+        return f"{server}/study{self._databases}"
+
+    def _control(self, *arguments):
+        command = [self._pg_ctl, "-D", self.folder / "data", "--wait", "--silent", *arguments]
+        subprocess.run(command, user=self._user, cwd=self.folder, check=True)

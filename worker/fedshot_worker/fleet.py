@@ -1,0 +1,139 @@
+"""Workers from a table: one with `send` or `encode`, many with a `Fleet`."""
+
+from pathlib import Path
+
+import numpy as np
+
+from fedshot.design import read_rows
+from fedshot.errors import InputError
+from fedshot.estimators import build_estimator
+from fedshot.files import read_plan
+from fedshot.plan import Plan
+from fedshot.privacy import privacy_statement
+from fedshot.table import Source
+from fedshot.wire import DEFAULT_ADDRESS, checked_id
+from fedshot_worker.client import Advance, Client, ignore_progress
+from fedshot_worker.consent import Consent
+from fedshot_worker.endpoint import Endpoint, as_endpoint
+from fedshot_worker.job import Job
+from fedshot_worker.receipt import Receipt
+from fedshot_worker.single import Signal, within_budget
+
+ANYTHING = Consent()
+MAX_PROCESSES = 256
+
+
+class Fleet:
+    """The workers of one table, with the plan in hand and their rows checked. Nothing is sent until `send`.
+
+    With `worker`, all rows are that one's. Otherwise ids are the values of `worker_column`, or of the
+    study's, or else row numbers from 1. `part=(i, n)` keeps every nth worker, starting with number i from 0.
+    A `plan`, or the path of one, takes the place of GetPlan. Signals are saved in the folder `outbox`.
+    """
+
+    def __init__(
+        self,
+        data: Source,
+        server: Endpoint | str = DEFAULT_ADDRESS,
+        *,
+        worker: str | None = None,
+        worker_column: str | None = None,
+        part: tuple[int, int] = (0, 1),
+        plan: Plan | str | Path | None = None,
+        consent: Consent = ANYTHING,
+        outbox: str | Path | None = None,
+    ) -> None:
+        if not 0 <= part[0] < part[1]:
+            raise InputError(f"there is no part {part[0]} of {part[1]}: parts are numbered from 0")
+        only_id = None if worker is None else checked_id(worker)
+        if isinstance(data, str | Path) and data != "-" and not Path(data).exists():
+            raise InputError(f"{data}: no such file")  # now, not after waiting for the aggregator
+        self._endpoint = as_endpoint(server)
+        if plan is None:
+            with Client(self._endpoint) as client:
+                self.plan, run = client.plan()
+        else:
+            self.plan, run = require_only_plan(plan if isinstance(plan, Plan) else read_plan(plan)), 0
+        consent.check(self.plan)
+        build_estimator(self.plan)
+
+        if only_id is None and worker_column is None and self.plan.study.worker_column is not None:
+            worker_column = self.plan.study.worker_column
+            consent.check_columns([worker_column])  # its values leave as ids
+        found = read_rows(data, self.plan, worker_column, one_worker=only_id is not None)
+        self.dropped_rows, self.note = found.dropped, found.note
+        ids = found.ids if only_id is None else np.array([only_id])
+        whole = Job(self.plan.data, run, found.rows, ids, outbox)
+        self.job = whole if part[1] == 1 else whole.select(np.arange(part[0], len(ids), part[1]))
+
+    def __len__(self) -> int:
+        return len(self.job.ids)
+
+    @property
+    def privacy(self) -> str:
+        """What the aggregator can learn."""
+        return privacy_statement(self.plan.study)
+
+    def send(self, *, processes: int = 1, relay: bool = False, advance: Advance = ignore_progress) -> Receipt:
+        """A Submit for each worker or, with `relay`, batches. Refusals are in the receipt.
+
+        More than one process needs the usual `if __name__ == "__main__":` around the calling script.
+        """
+        if not 1 <= processes <= MAX_PROCESSES:
+            raise InputError(f"the number of processes must be from 1 to {MAX_PROCESSES}")
+        if len(self._endpoint.tokens) > 1 and not relay:
+            for worker in self.job.ids.tolist():  # a missing token stops the fleet before it starts
+                self._endpoint.metadata("worker", worker)
+        processes = min(processes, len(self))
+        if processes <= 1:
+            return self.job.send(self._endpoint, relay, advance) if len(self) else Receipt()
+
+        from fedshot_worker.processes import send_in_processes
+
+        jobs = [self.job.select(np.arange(first, len(self), processes)) for first in range(processes)]
+        return send_in_processes(jobs, self._endpoint, relay, advance)
+
+    def signal(self) -> tuple[Signal, bool]:
+        """The signal of a single worker, and whether it was saved before its rows changed."""
+        [saved] = self.job.signals(None)
+        [signal] = within_budget(saved.signals, self.plan.bits)
+        return signal, bool(saved.changed[0])
+
+
+def send(
+    data: Source,
+    worker: str,
+    server: Endpoint | str = DEFAULT_ADDRESS,
+    *,
+    plan: Plan | str | Path | None = None,
+    consent: Consent = ANYTHING,
+    outbox: str | Path | None = None,
+) -> Receipt:
+    """Send one worker's signal, from all rows of a file, a data frame or a dict of arrays.
+
+    Raises FedshotError unless the worker is counted. Sending again is safe.
+    """
+    receipt = Fleet(data, server, worker=worker, plan=plan, consent=consent, outbox=outbox).send()
+    receipt.raise_if_refused()
+    return receipt
+
+
+def encode(
+    data: Source,
+    worker: str,
+    plan: Plan | str | Path,
+    *,
+    consent: Consent = ANYTHING,
+    outbox: str | Path | None = None,
+) -> Signal:
+    """One worker's signal, for a link that is not gRPC. Encoding again gives the saved one."""
+    return Fleet(data, worker=worker, plan=plan, consent=consent, outbox=outbox).signal()[0]
+
+
+def require_only_plan(plan: Plan) -> Plan:
+    if plan.admit < 1 or plan.wave:
+        raise InputError(
+            f"{plan.method} has several plans, so a file cannot hold it; set downlink = false in the study, "
+            "with a method that has one plan"
+        )
+    return plan

@@ -1,0 +1,96 @@
+"""The work of one process: encode, save and send the signals of some workers, plan by plan."""
+
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from fedshot.arrays import Ids, Ints
+from fedshot.errors import FedshotError
+from fedshot.estimators import build_estimator
+from fedshot.noise import worker_keys
+from fedshot.plan import Plan
+from fedshot.rows import Rows
+from fedshot.signals import encode_rows
+from fedshot.v1 import fedshot_pb2 as pb
+from fedshot.wire import Signals
+from fedshot_worker.client import Advance, Client
+from fedshot_worker.endpoint import Endpoint
+from fedshot_worker.outbox import Outbox, Saved, outbox_path, row_digests
+from fedshot_worker.receipt import Receipt
+from fedshot_worker.relays import batch_size
+from fedshot_worker.single import within_budget
+
+
+@dataclass(frozen=True)
+class Job:
+    plan_data: bytes  # of the plan to which the owner consented; as bytes, since its fingerprint is of those
+    run: int
+    rows: Rows
+    ids: Ids
+    outbox: str | Path | None
+
+    def select(self, workers: Ints) -> "Job":
+        return replace(self, rows=self._rows_of(workers), ids=self.ids[workers])
+
+    def send(self, endpoint: Endpoint, relay: bool, advance: Advance) -> Receipt:
+        receipt, budget = Receipt(), Plan.from_bytes(self.plan_data).bits
+        with Client(endpoint) as client:
+            for saved in self.signals(client.plan):
+                if relay:
+                    answer, size = client.submit_batch(saved.signals)
+                    advance(len(answer))
+                else:
+                    answer, size = client.submit_each(within_budget(saved.signals, budget), advance)
+                outcomes = np.frombuffer(answer, np.uint8).copy()
+                # The aggregator was sent a repeat, but to the owner these are new rows that it refuses.
+                outcomes[saved.changed & (outcomes == pb.ALREADY_COUNTED)] = pb.CONFLICT
+                receipt.stale += int((saved.changed & (outcomes == pb.COUNTED)).sum())
+                receipt.add(saved.signals, outcomes.tobytes(), size)
+        return receipt
+
+    def signals(self, plan_for: Callable[[bytes], tuple[Plan, int]] | None) -> Iterator[Saved]:
+        """Each worker's one signal, once it is on disk. `plan_for` waits for a plan that admits a worker."""
+        first = plan = Plan.from_bytes(self.plan_data)
+        keys = worker_keys(self.ids)
+        turns = plan.noise(keys).turns()
+        path = outbox_path(self.outbox, plan, self.run)
+        with closing(Outbox(path, self.ids, row_digests(self.rows))) as outbox:
+            while True:
+                yield from outbox.earlier()
+                waiting = np.flatnonzero(outbox.unsaved)
+                if not len(waiting):
+                    return
+                admitted = waiting[turns[waiting] < plan.admit]
+                if not len(admitted):
+                    assert plan_for is not None
+                    next_in_turn = waiting[turns[waiting].argmin()]
+                    plan, run = plan_for(bytes(self.ids[next_in_turn]))
+                    if run != self.run or _terms(plan) != _terms(first):
+                        raise FedshotError("the aggregator now serves another study, or has lost its state")
+                    # Only a closed study answers with a plan that does not admit the worker. Each is then
+                    # told whether it was counted.
+                    closed = turns[next_in_turn] >= plan.admit
+                    admitted = waiting if closed else waiting[turns[waiting] < plan.admit]
+
+                estimator = build_estimator(plan)  # checks the signal's length against the budget
+                size = batch_size(estimator.layout.bytes)
+                for start in range(0, len(admitted), size):
+                    part = admitted[start : start + size]
+                    payloads = encode_rows(estimator, self._rows_of(part), keys[part]).tobytes()
+                    signals = Signals(
+                        plan.fingerprint, estimator.layout.bits, self.ids[part].tolist(), payloads
+                    )
+                    if not outbox.save(signals, part):
+                        break
+                    yield Saved(signals, np.zeros(len(part), bool))
+
+    def _rows_of(self, workers: Ints) -> Rows:
+        return self.rows if len(workers) == len(self.ids) else self.rows.select(workers)
+
+
+def _terms(plan: Plan) -> object:
+    """What the owner consented to. It is the same in every plan of a study."""
+    return plan.study, plan.model, plan.bits

@@ -1,0 +1,78 @@
+"""A fleet's jobs, each in a process of its own."""
+
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import Sequence
+from contextlib import ExitStack
+from multiprocessing.connection import Connection, wait
+
+from fedshot.errors import FedshotError
+from fedshot_worker.client import Advance
+from fedshot_worker.endpoint import Endpoint
+from fedshot_worker.job import Job
+from fedshot_worker.receipt import Receipt
+
+PROGRESS_STEP = 100
+
+
+def send_in_processes(jobs: Sequence[Job], endpoint: Endpoint, relay: bool, advance: Advance) -> Receipt:
+    context = multiprocessing.get_context("spawn")  # gRPC channels do not survive a fork
+    receipt = Receipt()
+    with ExitStack() as cleanup:
+        pipes = []
+        for _ in jobs:
+            ours, theirs = context.Pipe()
+            process = context.Process(target=_work, args=[theirs], daemon=True)
+            process.start()
+            theirs.close()
+            cleanup.callback(process.join)
+            cleanup.callback(process.kill)
+            pipes.append(cleanup.enter_context(ours))
+        try:
+            for pipe, job in zip(pipes, jobs, strict=True):  # only now, so that they all start up at once
+                pipe.send((job, endpoint, relay))
+            while pipes:
+                ready = wait(pipes)
+                for pipe in [pipe for pipe in pipes if pipe in ready]:
+                    match pipe.recv():
+                        case int(steps):
+                            advance(steps)
+                        case Receipt() as own:
+                            receipt += own
+                            pipes.remove(pipe)
+                        case error:
+                            raise error
+        except (EOFError, ConnectionError):
+            raise FedshotError("a worker process died; run the fleet again to send the rest") from None
+    return receipt
+
+
+def _work(pipe: Connection) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends its children
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    job, endpoint, relay = pipe.recv()
+    unreported = 0
+
+    def advance(steps: int) -> None:
+        nonlocal unreported
+        unreported += steps
+        if unreported >= PROGRESS_STEP:
+            pipe.send(unreported)
+            unreported = 0
+
+    try:
+        receipt = job.send(endpoint, relay, advance)
+    except (FedshotError, OSError, MemoryError) as error:
+        pipe.send(error)
+    else:
+        pipe.send(unreported)
+        pipe.send(receipt)
+
+
+def _exit_with_parent() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(1)

@@ -1,5 +1,6 @@
 """The analyst's commands: `init` and `fit`."""
 
+from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -59,6 +60,7 @@ def init(
     with progress("Reading"):
         study, usable = draft(data, formula, keys)
         plan = plan_study(study)
+    _set_aside(output)
     write_study(study, output)
     note(usable.note)
     if as_json:
@@ -125,6 +127,13 @@ def _spare(data: str, *outputs: Path | None) -> None:
     for output in filter(None, outputs):
         if output.exists() and Path(data).exists() and output.samefile(data):
             raise InputError(f"{output} is the table itself; write to another file")
+
+
+def _set_aside(path: Path) -> None:
+    """An earlier study may hold the analyst's edits, and the seed without which its signals are useless."""
+    if path.is_file() and not path.is_symlink() and path.stat().st_size:
+        names = (path.with_name(f"{path.name}.{number}.bak") for number in count(1))
+        note(f"Kept the earlier study as {path.rename(next(name for name in names if not name.exists()))}")
 
 
 def _counts(option: str, text: str | None) -> list[int]:

@@ -15,6 +15,6 @@ class InputError(FedshotError, ValueError):
 def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
     """The error for a name that is not among `known`, with the nearest one as a suggestion."""
     choices = list(known)
-    nearest = get_close_matches(name, choices, n=1)
+    nearest = get_close_matches(name, choices, n=1) or get_close_matches(name.swapcase(), choices, n=1)
     hint = f"did you mean {nearest[0]!r}?" if nearest else f"choose from {', '.join(choices[:20])}"
     return InputError(f"unknown {kind} {name!r}; {hint}")

@@ -25,11 +25,11 @@ TEXT_KEYS = ("formula", "family", "offset", "worker_column", "method", "constant
 
 def load_study(path: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None) -> Study:
     try:
-        with Path(path).open("rb") as file:
-            data = file.read(limits.MAX_PLAN_BYTES + 1)
-        if len(data) > limits.MAX_PLAN_BYTES:
-            raise InputError(f"a study has at most {limits.MAX_PLAN_BYTES} bytes")
-        return make_study(tomllib.loads(data.decode("utf-8-sig")), overrides or {})
+        with Path(path).open(encoding="utf-8-sig") as file:
+            text = file.read(limits.MAX_PLAN_BYTES + 1)
+        if len(text) > limits.MAX_PLAN_BYTES:
+            raise InputError(f"a study has at most {limits.MAX_PLAN_BYTES:,} characters")
+        return make_study(tomllib.loads(text), overrides or {})
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError:

@@ -93,9 +93,8 @@ def method_facts(result: Result) -> dict[str, str]:
         lines["Nodes filled"] = ", ".join(f"{level['filled']:,}/{level['nodes']:,}" for level in levels)
         lines["Nodes filled"] += ", by level"
     if waves := details.get("waves"):
-        lines["Waves"] = (
-            f"{len(waves)}, of {', '.join(format(wave['workers'], ',') for wave in waves)} workers"
-        )
+        sizes = [wave["workers"] for wave in waves]
+        lines["Waves"] = f"{len(waves)}, of {min(sizes):,} to {max(sizes):,} workers each"
     return lines
 
 

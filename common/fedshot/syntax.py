@@ -4,11 +4,12 @@ import ast
 import math
 import re
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from functools import lru_cache, reduce
 from typing import Any
 
 from formulaic.errors import FormulaicError
 from formulaic.parser import DefaultFormulaParser
+from formulaic.parser.types import ASTNode
 
 from fedshot import limits
 from fedshot.errors import InputError
@@ -72,9 +73,10 @@ def _parse(text: str) -> Any:
         raise InputError(f"the formula has {len(text)} characters; the limit is {limits.MAX_FORMULA_LENGTH}")
     parser = DefaultFormulaParser(feature_flags=DefaultFormulaParser.FeatureFlags.TWOSIDED)
     try:
-        if _most_products(parser.get_ast(text)) > MOST_PRODUCTS:
+        tree = parser.get_ast(text)
+        if _most_products(tree) > MOST_PRODUCTS:
             raise InputError(f"the formula has too many terms; the limit is {limits.MAX_COEFFICIENTS}")
-        return parser.get_terms(text)
+        return parser.get_terms_from_ast(_without_powers(tree, parser), context={})
     except InputError:
         raise
     except (FormulaicError, SyntaxError, ValueError, TypeError, AttributeError, RecursionError) as error:
@@ -84,19 +86,32 @@ def _parse(text: str) -> Any:
 
 def _most_products(node: Any) -> float:
     """A bound on what a formula expands to, so that a*b*c*… is refused before it fills the memory."""
-    if not hasattr(node, "operator"):
+    if not isinstance(node, ASTNode):
         return 1
     symbol, sizes = node.operator.symbol, [_most_products(argument) for argument in node.args]
     if symbol == ".":
         raise InputError("a formula must name its columns, since workers' tables may differ; replace the dot")
     if symbol in ("**", "^"):
         power = str(node.args[1])
-        size = max(sizes[0], 2) ** min(int(power), 20) if power.isdecimal() else math.inf
+        if not power.isdecimal() or not int(power):
+            raise ValueError("a power must be a whole number, 1 or more")
+        size = max(sizes[0], 2) ** min(int(power), 20)
     elif symbol == "*":
         size = math.prod(size + 1 for size in sizes) - 1
     else:
         size = math.prod(sizes) if symbol == ":" else sum(sizes)
     return min(size, MOST_PRODUCTS + 1)
+
+
+def _without_powers(node: Any, parser: Any) -> Any:
+    """(a + b)**2 as (a + b)*(a + b), whose terms come in the order that statsmodels gives them."""
+    if not isinstance(node, ASTNode):
+        return node
+    arguments = [_without_powers(argument, parser) for argument in node.args]
+    if node.operator.symbol not in ("**", "^"):
+        return ASTNode(node.operator, arguments)
+    [times] = parser.operator_resolver.operator_table["*"]
+    return reduce(lambda *pair: ASTNode(times, pair), arguments[:1] * int(str(arguments[1])))
 
 
 def _single(side: Any, text: str, role: str) -> Variable:

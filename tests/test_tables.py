@@ -1,0 +1,185 @@
+"""Tables as people save them, and the rows that a worker reads from them."""
+
+import gzip
+import io
+import subprocess
+import sys
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pytest
+
+from fedshot import InputError, draft_study, plan_study
+from fedshot.design import read_rows
+
+CLEAN = """\
+id,fuel_use,speed,road,ok
+007,1.5,10,wet,1
+7,2.25,-20,dry,0
+007,3.5,30,dry,1
+b,,40,wet,0
+b,5.75,50,wet,0
+"""
+FORMULA = "ok ~ fuel_use + speed + road"
+X = [[1, 1, 1.5, 10], [1, 0, 3.5, 30], [1, 0, 2.25, -20], [1, 1, 5.75, 50]]
+
+
+def plan_of(source, formula=FORMULA):
+    return plan_study(draft_study(source, formula, family="logistic", worker_column="id", method="average"))
+
+
+def assert_clean(source):
+    workers = read_rows(source, plan_of(source), "id")
+    assert workers.ids.tolist() == [b"007", b"7", b"b"]
+    assert workers.rows.counts.tolist() == [2, 1, 1]
+    assert workers.rows.x.tolist() == X
+    assert workers.rows.y.tolist() == [1, 1, 0, 0]
+    assert (workers.dropped, workers.missing) == (1, {"fuel_use": 1})
+
+
+@pytest.fixture
+def save(tmp_path):
+    def save(content):
+        path = tmp_path / "tablé.csv"
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return path
+
+    return save
+
+
+def outcomes(no, yes):
+    return CLEAN.replace(",0\n", f",{no}\n").replace(",1\n", f",{yes}\n")
+
+
+SAVED = {
+    "clean": CLEAN,
+    "tabs": CLEAN.replace(",", "\t"),
+    "semicolons": CLEAN.replace(",", ";"),
+    "decimal commas": CLEAN.replace(",", ";").replace(".", ","),
+    "tabs and decimal commas": CLEAN.replace(",", "\t").replace(".", ","),
+    "gzip": gzip.compress(CLEAN.encode()),
+    "byte-order mark": "\ufeff" + CLEAN.replace("id,", '"id",'),
+    "CRLF": CLEAN.replace("\n", "\r\n"),
+    "CR": CLEAN.replace("\n", "\r"),
+    "empty rows": CLEAN.replace("\nb,,", "\n\n,,,,\n  \nb,,") + ",,,,\n\n",
+    "title": "Fuel, by speed; été 2024\n\n,,,,\n" + CLEAN,
+    "names": CLEAN.replace("fuel_use,speed", "Fuel Use , SPEED"),
+    "padding": CLEAN.replace(",", " , "),
+    "NA": CLEAN.replace("b,,", "b,NA,"),
+    "typographic minus": CLEAN.replace("-", "−"),
+    "yes and no": outcomes("No", "yes"),
+    "true and false": outcomes("FALSE", "TRUE"),
+    "plus and minus one": outcomes("-1", "+1"),
+    "other bytes in an unused column": b"".join(line + b",caf\xe9\n" for line in CLEAN.encode().splitlines()),
+}
+
+
+@pytest.mark.parametrize("form", SAVED)
+def test_a_saved_form_reads_as_the_clean_file(save, form):
+    assert_clean(save(SAVED[form]))
+
+
+def test_frames_and_parquet_read_as_the_clean_file(tmp_path):
+    frame = pd.read_csv(io.StringIO(CLEAN), dtype={"id": str})
+    frame.to_parquet(tmp_path / "table.parquet")
+    arrow = pa.Table.from_pandas(frame)
+    in_chunks = pa.concat_tables([arrow.slice(0, 2), arrow.slice(2)])
+    arrays = {name: frame[name].to_numpy() for name in frame}
+    frames = [frame, frame.convert_dtypes(), frame.astype(object), pl.from_arrow(arrow)]
+    for source in [*frames, arrow, in_chunks, arrays, tmp_path / "table.parquet"]:
+        assert_clean(source)
+
+
+def test_standard_input(save, monkeypatch):
+    plan = plan_of(save(CLEAN))
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(SAVED["gzip"])))
+    assert read_rows("-", plan, "id").rows.x.tolist() == X
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "is empty"),
+        ("id,fuel_use,speed,road,ok\n", "no rows"),
+        (CLEAN.replace("speed", "sped"), "unknown column 'speed'; did you mean 'sped'"),
+        (CLEAN.replace("\n", ",speed\n"), "2 columns are called 'speed'"),
+        (CLEAN + "c,1\n", "'c,1' has 2 fields"),
+        (CLEAN + "Total,13,110,,\n", "holds totals"),
+        (CLEAN.replace(",30,", ",#DIV/0!,"), "column 'speed', data row 3: '#DIV/0!' is not a number"),
+        (CLEAN.replace(",30,", ',"1,030",'), "'1,030' is not a number; .* thousands"),
+        (CLEAN.replace(",", ";").replace(".", ",").replace(";30;", ";1.030;"), "'1.030' is not a number"),
+        (CLEAN.replace(",30,", ",inf,"), "column 'speed', data row 3: inf is not finite"),
+        (CLEAN.replace(",30,", ",300,"), "speed is 300, outside the study's range of -20 to 50"),
+        (CLEAN.replace("30,dry", "30,icy"), "column 'road', data row 3: .*'icy'"),
+        (CLEAN.replace("dry,1", "dry,2"), "column 'ok', data row 3: the response is 2, and must be 0 or 1"),
+        (CLEAN.replace("\n7,", f"\n{'7' * 65},"), "column 'id', data row 2: .* 64 bytes"),
+        (CLEAN.replace("wet", "").replace("dry", "NA"), r"no usable rows.* road \(5\)"),
+        (CLEAN.encode("utf-16"), "UTF-8"),
+        (CLEAN.replace("dry", "séc").encode("latin-1"), "UTF-8"),
+        (b"PK\3\4....", "save the table as CSV"),
+        (SAVED["gzip"][:-20], "cannot read"),
+    ],
+)
+def test_a_worker_names_the_file_and_the_fault(save, content, message):
+    plan = plan_of(save(CLEAN))
+    with pytest.raises(InputError, match=message) as caught:
+        read_rows(save(content), plan, "id")
+    assert "tablé.csv" in str(caught.value)
+
+
+def test_a_stray_word_does_not_turn_numbers_into_a_category(save):
+    with pytest.raises(InputError, match="'about 30' is not a number"):
+        plan_of(save(CLEAN.replace(",30,", ",about 30,")))
+
+
+def test_a_slip_does_not_become_a_level():
+    table = {"y": np.arange(20.0), "road": ["wet"] * 10 + ["dry"] * 9 + ["Dry"]}
+    with pytest.raises(InputError, match="'Dry' looks like a slip for 'dry'"):
+        draft_study(table, "y ~ road")
+    assert draft_study(table, "y ~ C(road, levels=['dry', 'Dry', 'wet'])").columns["road"].counts == (
+        9,
+        1,
+        10,
+    )
+
+
+def test_a_worker_may_lack_a_level_or_spell_a_number_otherwise():
+    plan = plan_study(draft_study({"y": [1, 2, 3], "month": [10, 2, 1]}, "y ~ C(month)", method="average"))
+    site = read_rows({"y": [2.0, 3.0], "month": [10.0, 10.0]}, plan, one_worker=True)
+    assert (site.rows.x.tolist(), site.rows.counts.tolist()) == ([[1, 0, 1]] * 2, [2])
+
+
+def test_ids_are_row_numbers_that_survive_dropped_rows():
+    table = {"y": np.where(np.arange(1200) == 4, np.nan, np.arange(1200.0))}
+    ids = read_rows(table, plan_study(draft_study(table, "y ~ 1", method="average"))).ids
+    assert ids.tolist() == [b"%d" % row for row in range(1, 1201) if row != 5]
+
+
+def test_whole_ids_that_pandas_made_floats_match_the_file():
+    table = pd.DataFrame({"y": [1, 2, 3], "id": [12, None, 3]})
+    assert read_rows(table, plan_study(draft_study(table, "y ~ 1")), "id").ids.tolist() == [b"12", b"3"]
+
+
+def test_a_fault_far_into_a_large_file(save):
+    rows = [f'{i % 97},{i}.5,"a\nb"\n' for i in range(300_000)]
+    path = save("y,x,note\n" + "".join(rows))
+    plan = plan_study(draft_study(path, "y ~ x", method="average"))
+    np.testing.assert_array_equal(read_rows(path, plan).rows.x[:, 1], np.arange(300_000) + 0.5)
+    with pytest.raises(InputError, match="data row 300001: 'oops'"):
+        read_rows(save("y,x,note\n" + "".join(rows) + "1,oops,\n"), plan)
+
+
+def test_a_worker_imports_nothing_heavy(save, tmp_path):
+    path = save(SAVED["yes and no"])
+    (tmp_path / "plan").write_bytes(plan_of(path).data)
+    script = """
+import sys
+from fedshot.design import read_rows
+from fedshot.plan import Plan
+read_rows(sys.argv[1], Plan.from_bytes(open(sys.argv[2], "rb").read()), "id")
+print({"pandas", "scipy", "formulaic", "pyarrow.compute"} & set(sys.modules))
+"""
+    command = [sys.executable, "-c", script, path, tmp_path / "plan"]
+    assert subprocess.check_output(command, text=True) == "set()\n"

@@ -60,6 +60,7 @@ def send(
     as_json: Json = False,
 ) -> None:
     """Be one worker: send one signal, from all rows of DATA. Sending again is safe."""
+    _start_lightly()
     from fedshot_worker import Fleet
 
     target = endpoint(server, ca, token_file, server_name, timeout)
@@ -137,6 +138,7 @@ def encode(
     as_json: Json = False,
 ) -> None:
     """Write one worker's signal to a file, for a link that is not gRPC."""
+    _start_lightly()
     from fedshot.files import write_private
     from fedshot_worker import Fleet
 
@@ -195,6 +197,12 @@ def relay(
     for refusal in receipt.refusals[1:]:  # the error names the first
         note(f"{refusal.source}: {refusal.outcome}: {refusal.reason}")
     receipt.raise_if_refused()
+
+
+def _start_lightly() -> None:
+    """Before numpy and Arrow load: their thread and memory pools would cost a small worker a fifth more."""
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
 
 
 def _consent(max_epsilon: float | None, max_delta: float, columns: str | None) -> "Consent":

@@ -1,5 +1,6 @@
 """The commands that set up and run an aggregator: `serve`, `plan` and `credentials`."""
 
+import gc
 import os
 import signal
 import time
@@ -76,6 +77,7 @@ def serve(
         metrics=metrics,
         log=log,
     ) as aggregator:
+        gc.freeze()  # or each full collection would walk every imported library
         exit_time = None
         while not stops and (exit_time is None or time.monotonic() < exit_time):
             if exit_on_close and exit_time is None and aggregator.wait_until_closed(0):

@@ -15,7 +15,9 @@ from fedshot_server.screening import Outcomes
 
 T = TypeVar("T")
 
-GATHER_SECONDS = 0.005  # a commit costs as much as dozens of calls, so wait for some to share it
+# A commit costs as much as several calls, so it waits for as long as calls keep coming, within a limit.
+GATHER_SECONDS = 0.003
+GATHER_ROUNDS = 10
 TICK_SECONDS = 0.1  # how soon a deadline, a quiet wave or another replica's work is noticed
 RETRY_SECONDS = 1.0
 ID_OVERHEAD = 48  # bytes of memory that an id takes in the queue
@@ -110,7 +112,10 @@ class Writer:
     async def _commit_forever(self) -> None:
         while True:
             await self._arrived.wait()
-            if not self._queue.batches:
+            for _ in range(GATHER_ROUNDS):
+                if self._queue.batches or not self._arrived.is_set():
+                    break
+                self._arrived.clear()
                 await asyncio.sleep(GATHER_SECONDS)
             self._arrived.clear()
             queue, self._queue = self._queue, Queue()

@@ -6,19 +6,21 @@ import msgspec
 import numpy as np
 from msgspec import Struct
 
-from fedshot.arrays import Ints
-from fedshot.channels import Channel, Quantiser
+from fedshot.arrays import Floats, Ints
+from fedshot.channels import Channel, Quantiser, Sampler
 from fedshot.channels.quantiser import WIDEST_ENTRY
 from fedshot.codec import Layout
 from fedshot.estimators.base import Estimate, Estimator, Wave, require_bits, with_settings
+from fedshot.estimators.local_fits import minimiser_spread
 from fedshot.inference import group_count, sandwich
-from fedshot.noise import Noise, Secret
-from fedshot.objective import Objectives, Quadratic
+from fedshot.noise import Noise
+from fedshot.objective import Objectives
 from fedshot.plan import Plan
+from fedshot.result import Finding
 from fedshot.tally import Tally, fixed_point
 
 FRACTION_BITS = 40
-LIGHT_PENALTY = 1e-4  # gives a worker with fewer rows than coefficients one minimiser
+WIDEST_SCATTER = 3.0  # variance of the signals, over what workers that are alike would show
 
 
 class Settings(Struct, frozen=True, forbid_unknown_fields=True):
@@ -27,10 +29,13 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
 
 class Average(Estimator):
     name = "average"
+    private = True
 
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan)
         self.channel = msgspec.convert(plan.settings, Settings).channel
+        if self.channel.entries != plan.frame.d:
+            raise ValueError("the channel must have one entry for each coefficient")
         self.layout = Layout(self.channel.sizes)
 
     @classmethod
@@ -39,16 +44,19 @@ class Average(Estimator):
 
     @classmethod
     def design(cls, draft: Plan) -> Plan:
-        d = draft.frame.d
-        require_bits(draft, d)
-        widths = [min(WIDEST_ENTRY, (draft.bits + j) // d) for j in range(d)]
-        return with_settings(draft, Settings(Quantiser(widths, [1.0] * d, [1.0], bounded=True)))
+        require_bits(draft, draft.frame.d)
+        return with_settings(draft, Settings(cls._channel(draft, draft.bits)))
 
-    def encode(self, objectives: Objectives, public: Noise, private: Secret) -> Ints:
-        d = self.plan.frame.d
-        penalty = self.plan.frame.penalty + Quadratic.around(np.zeros(d), LIGHT_PENALTY * np.eye(d))
-        points, _ = objectives.minimise(penalty, np.zeros(d))
-        return self.channel.encode(np.clip(points, -1, 1), public, private)
+    @classmethod
+    def _channel(cls, draft: Plan, bits: int) -> Channel:
+        d = draft.frame.d
+        if draft.study.epsilon is not None:
+            return Sampler.fitted(np.ones(d), bits, draft.study.epsilon)
+        widths = [min(WIDEST_ENTRY, (bits + j) // d) for j in range(d)]
+        return Quantiser(widths, [1.0] * d, [1.0], bounded=True)
+
+    def encode(self, objectives: Objectives, public: Noise) -> Ints:
+        return self.channel.encode(objectives.own_minimisers(self.plan.frame.penalty), public)
 
     def tally(self, codes: Ints, public: Noise) -> Tally:
         values = np.column_stack([np.ones(len(codes)), self.channel.decode(codes, public).values])
@@ -59,4 +67,26 @@ class Average(Estimator):
         sums = waves[0].tally.sums / 2.0**FRACTION_BITS
         counts, totals = sums[:, :1], sums[:, 1:]
         point = totals.sum(axis=0) / counts.sum()
-        return Estimate(point, sandwich(counts * point - totals, counts[..., None] * np.eye(len(point))))
+        identity = np.eye(len(point))
+        uncertainty = sandwich(counts * point - totals, counts[..., None] * identity)
+        findings = self._bias(point, np.diag(uncertainty.covariance), counts.sum()) if uncertainty else []
+        return Estimate(np.clip(point, -1, 1), uncertainty, findings=findings)
+
+    def _bias(self, point: Floats, variances: Floats, workers: float) -> list[Finding]:
+        """No signal shows the bias of a mean of minimisers, so the study must rule it out."""
+        n, d = self.plan.study.mean_rows, len(point)
+        spread = minimiser_spread(self.plan, n)
+        if d / n > np.sqrt(variances.min()):
+            cause = f"a worker's own fit on {n:.3g} row(s) has a bias that no number of workers averages away"
+        elif (np.abs(point) + 2 * spread > 1).any():
+            cause = "workers' own fits are cut off at the edge of the search box, which biases their mean"
+        elif (workers * variances > WIDEST_SCATTER * (spread**2 + self._channel_variances())).any():
+            cause = "the workers differ, so the mean of their own fits is not the pooled fit"
+        else:
+            return []
+        return [Finding("local-bias", f'{cause}; use method "auto"')]
+
+    def _channel_variances(self) -> Floats:
+        if isinstance(self.channel, Sampler):
+            return self.channel.variances
+        return np.asarray(self.channel.steps(np.zeros((1, 1), np.int64))[0] ** 2 / 12)

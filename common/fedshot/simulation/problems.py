@@ -69,7 +69,7 @@ class Ridge(Problem):
         return parameter / 1.1
 
     def labels(self, eta: Floats, noise: Noise) -> Floats:
-        return eta + 0.1 * normals(noise, eta.shape[1])
+        return np.asarray(eta + 0.1 * normals(noise, eta.shape[1]))
 
     def response(self, d: int) -> Column:
         return _normal_column((d / 3 + 0.01) ** 0.5)
@@ -91,7 +91,7 @@ class KinkedLoss(Loss):
     """η²/2 − yη below η = 0, and with four times the curvature above."""
 
     def value(self, eta: Floats, y: Floats) -> Floats:
-        return eta * (self.curvature(eta, y) * eta / 2 - y)
+        return np.asarray(eta * (self.curvature(eta, y) * eta / 2 - y))
 
     def slope(self, eta: Floats, y: Floats) -> Floats:
         return eta + 3 * np.maximum(eta, 0) - y

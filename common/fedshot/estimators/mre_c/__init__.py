@@ -31,13 +31,16 @@ LEVEL_DRAW_BITS = 12
 
 class MreC(Estimator):
     name = "mre-c"
+    private = True
 
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan)
         self.settings = settings = msgspec.convert(plan.settings, constants.Settings)
         self.tree, self.channel = settings.tree(plan.frame.d), settings.channel
         self.scales = np.array(settings.scales)
-        sub_signal = [constants.level_codes(self.tree.depth), *self.channel.sizes]
+        # Under local privacy a level in the payload would take a share of epsilon, for nothing.
+        self._sends_level = plan.study.epsilon is None
+        sub_signal = [constants.level_codes(self.tree.depth) if self._sends_level else 1, *self.channel.sizes]
         self.layout = Layout([self.tree.votes, *sub_signal * settings.sub_signals])
         self._width = len(sub_signal)
 
@@ -45,7 +48,7 @@ class MreC(Estimator):
         # sub-signals spread over the levels.
         draws = settings.sub_signals << LEVEL_DRAW_BITS
         levels = np.searchsorted(np.cumsum(settings.chances)[:-1], (np.arange(draws) + 0.5) / draws)
-        self._levels = levels.reshape(settings.sub_signals, -1)
+        self._level_table = levels.reshape(settings.sub_signals, -1)
 
     @classmethod
     def default_bits(cls, draft: Plan) -> int:
@@ -71,15 +74,15 @@ class MreC(Estimator):
             own = objectives.gradient(points)
             return own + penalty.gradient(points) if self.plan.study.ridge else own
 
-        for slot, draw in enumerate(self._draws(public)):
-            levels = self._levels[slot].take(draw >> 32 & (1 << LEVEL_DRAW_BITS) - 1)
-            nodes = tree.nodes(levels, draw)
+        for slot, draws in enumerate(self._draws(public)):
+            levels = self._levels(slot, draws)
+            nodes = tree.nodes(levels, draws)
             delta = gradient(nodes)
-            if self._levels[slot, -1] > 0:
+            if self._level_table[slot, -1] > 0:
                 delta -= gradient(nodes >> tree.d) * (nodes != ROOT)[:, None]
             delta *= (weight / self.scales).take(levels)[:, None]
             first = 1 + slot * self._width
-            codes[first] = levels
+            codes[first] = levels if self._sends_level else 0
             noise = public.stream(CHANNEL_STREAM + slot)
             codes[first + 1 : first + self._width] = self.channel.encode(delta, noise).T
         return codes.T
@@ -90,17 +93,19 @@ class MreC(Estimator):
     def tally(self, codes: Ints, public: Noise) -> Tally:
         tree, workers, count = self.tree, len(codes), self.settings.sub_signals
         nodes = np.full((count + 1, workers), BALLOT)
-        nodes[:count] = tree.nodes(codes[:, 1 :: self._width].T, self._draws(public))
-        kept = eliminate_redundant(nodes)
         values = np.zeros((1 + tree.d, count + 1, workers), np.int64)
-        clipped = np.zeros(workers)
-        for slot in range(count):
-            first = 2 + slot * self._width
-            own = codes[:, first : first + self._width - 1]
+        clipped: Floats = np.zeros(workers)
+        for slot, draws in enumerate(self._draws(public)):
+            first = 1 + slot * self._width
+            nodes[slot] = tree.nodes(
+                codes[:, first] if self._sends_level else self._levels(slot, draws), draws
+            )
+            own = codes[:, first + 1 : first + self._width]
             received = self.channel.decode(own, public.stream(CHANNEL_STREAM + slot))
             values[1:, slot] = fixed_point(received.values, FRACTION_BITS).T
             clipped = np.maximum(clipped, received.clipped) if slot else received.clipped
         values[0], values[1, count] = 1, fixed_point(clipped, FRACTION_BITS)
+        kept = eliminate_redundant(nodes)
         groups = np.broadcast_to(public.groups(group_count(tree)), nodes.shape)
         kept_values = values.reshape(len(values), -1).compress(kept.ravel(), axis=1)
         return Tally.of(workers, groups[kept], kept_values.T, cells(tree, codes[:, 0], nodes)[kept])
@@ -118,6 +123,9 @@ class MreC(Estimator):
     def _draws(self, public: Noise) -> Ints:
         """(sub-signals, k) words. The low bits of one choose a leaf, and its high half a level."""
         return public.stream(POINTS_STREAM).words(self.settings.sub_signals).view(np.int64).T
+
+    def _levels(self, slot: int, draws: Ints) -> Ints:
+        return np.asarray(self._level_table[slot].take(draws >> 32 & (1 << LEVEL_DRAW_BITS) - 1))
 
 
 def _halves(objectives: Objectives, public: Noise) -> tuple[Objectives, Objectives]:

@@ -8,7 +8,7 @@ import numpy as np
 from fedshot.arrays import Floats, Ints
 from fedshot.estimators.base import Estimate
 from fedshot.estimators.mre_c.evidence import Evidence
-from fedshot.estimators.mre_c.refine import Refined, refine
+from fedshot.estimators.mre_c.refine import POOR_FIT, Refined, refine
 from fedshot.estimators.mre_c.steps import filled_levels, reconstruct, smallest_gradient, vote
 from fedshot.estimators.mre_c.tree import Tree
 from fedshot.frame import Frame
@@ -17,7 +17,6 @@ from fedshot.result import Finding
 
 FEWEST_WORKERS = 10
 MOST_ABSENT = 0.1  # share of workers whose cubes miss the estimate
-WORST_MISFIT = 4.0
 SHOWN_VOTES = 16
 SHOWN_NODES = 256
 
@@ -76,7 +75,7 @@ class Answer:
             findings.append(Finding("flat", self._flat(refined.flattest)))
         elif not refined.settled:
             findings.append(Finding("no-convergence", "the fitted gradient has no root near the estimate"))
-        if refined.misfit > WORST_MISFIT:
+        if refined.misfit > POOR_FIT:
             message = "the gradients vary more than the tree resolves; lower `radius` or raise `bits`"
             findings.append(Finding("poor-fit", message))
 
@@ -136,7 +135,7 @@ class Answer:
             "grid_estimate": named(on_grid),
             "refined_estimate": named(refined.point) if refined else None,
             "refinement": refined
-            and {"degree": refined.degree, "radius": refined.radius, "misfit": refined.misfit},
+            and {"bumps": refined.bumps, "radius": refined.radius, "misfit": refined.misfit},
             "field": {
                 "level": max(len(small) - 1, 0),
                 "points": frame.coefficients(nodes.points[shown]).tolist(),

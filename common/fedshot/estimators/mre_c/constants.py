@@ -7,24 +7,24 @@ import numpy as np
 from msgspec import Meta, Struct
 
 from fedshot.arrays import Floats
-from fedshot.channels import Channel, Quantiser
+from fedshot.channels import Channel, Quantiser, Sampler
 from fedshot.errors import InputError
 from fedshot.estimators.base import require_bits
+from fedshot.estimators.local_fits import minimiser_spread, stand_ins
 from fedshot.estimators.mre_c.tree import Tree
-from fedshot.marginals import stand_in_rows
-from fedshot.objective import Objectives
 from fedshot.plan import Plan
 from fedshot.study import Positive
 
 MAX_D = 6
-MAX_LEAF_BITS = 14  # d·t; bounds the tally, whatever the size of the fleet
+MAX_LEAF_BITS = 12  # d·t; bounds the tally, whatever the size of the fleet
 MAX_VOTE_BITS = 24
 MAX_SUB_SIGNALS = 64
 
-SIGNALS_PER_LEAF = 400  # over all levels
+SIGNALS_PER_LEAF = 50  # over all levels but the root
 VOTE_SPREADS = 4  # the grid's spacing, in standard deviations of a local minimiser
 ROOT_SHARE = 0.4  # of lone sub-signals that go to level 0
 DECAY = 0.6  # of the chance of each further level, where m is unknown
+PRIVATE_REACH = 6.0  # in typical sizes of Δ
 EXPONENT_BITS = 4
 REACHES = {1: (6, 6), 2: (1.5, 24), 3: (0.5, 128), 4: (0.25, 4096)}  # in typical sizes, by exponent bits
 
@@ -67,12 +67,23 @@ def choose_settings(draft: Plan) -> Settings:
             f"mre-c takes at most {MAX_D} coefficients, since its tree grows as 2^d, and the model has {d}; "
             'use method = "waves" or "surrogate"'
         )
+    if draft.study.epsilon is not None:
+        return _private(draft, draft.study.epsilon)
     require_bits(draft, _bits(level_codes(2)) + 1 + d)
     tree, chances, count = _paper(draft) if draft.study.constants == "paper" else _practical(draft)
-    bits = (draft.bits - _bits(tree.votes)) // count - _bits(level_codes(tree.depth))
-    return Settings(
-        tree.grid, count, (chances / chances.sum()).tolist(), _scales(draft, tree), _channel(draft, bits)
-    )
+    channel = _channel(draft, (draft.bits - _bits(tree.votes)) // count - _bits(level_codes(tree.depth)))
+    return Settings(tree.grid, count, (chances / chances.sum()).tolist(), _scales(draft, tree), channel)
+
+
+def _private(draft: Plan, epsilon: float) -> Settings:
+    """All of epsilon goes to one Δ: there is no vote, and public noise alone says the level."""
+    study, d = draft.study, draft.frame.d
+    if study.constants == "paper":
+        raise InputError('constants = "paper" cannot be used with `epsilon`')
+    tree = Tree(d, 1, 1 if draft.frame.loss.quadratic else 2)
+    chances = [ROOT_SHARE, *[(1 - ROOT_SHARE) / tree.depth] * tree.depth]
+    reaches = np.full(d, PRIVATE_REACH * study.most_rows / study.mean_rows)
+    return Settings(1, 1, chances, _scales(draft, tree), Sampler.fitted(reaches, draft.bits, epsilon))
 
 
 def _paper(draft: Plan) -> tuple[Tree, Floats, int]:
@@ -115,7 +126,7 @@ def _fills(m: int, sub_signals: float, d: int, depth: int) -> bool:
     leaves = 1 << (d * depth)
     if depth <= 2:  # the refinement needs two levels to see curvature change, and few signals at each node
         return sub_signals >= leaves * depth**2
-    return sub_signals >= leaves * SIGNALS_PER_LEAF / 2 and m >= 64 * 4**depth
+    return sub_signals >= leaves * SIGNALS_PER_LEAF and m >= 80 * 4**depth
 
 
 def _practical_grid(draft: Plan) -> int:
@@ -123,9 +134,7 @@ def _practical_grid(draft: Plan) -> int:
     d, half = draft.frame.d, draft.study.mean_rows / 2
     if half < 4 * d:
         return 1
-    rows, origin = _stand_ins(draft), np.zeros(d)
-    curvature = rows.curvature(origin).mean(axis=0) + draft.frame.penalty.curvature
-    spread = (rows.gradient(origin) @ np.linalg.pinv(curvature)).std(axis=0).max() / half**0.5
+    spread = minimiser_spread(draft, half).max()
     grid = _grid(VOTE_SPREADS * float(spread), d, MAX_VOTE_BITS) if spread > 0 else 1
     return grid if grid >= 3 else 1  # a vote costs half the rows, so it must at least halve the cube
 
@@ -151,7 +160,7 @@ def _channel(draft: Plan, bits: int) -> Channel:
 
 def _scales(draft: Plan, tree: Tree) -> list[float]:
     """The typical size of an entry of Δ at each level. It halves with the step, as the paper's bound does."""
-    rows, origin = _stand_ins(draft), np.zeros(tree.d)
+    rows, origin = stand_ins(draft), np.zeros(tree.d)
     corners = np.random.default_rng(0).choice([-1.0, 1.0], (len(rows.z), tree.d)) * tree.resolution / 2
     at_origin = rows.gradient(origin)
     step = _size(rows.gradient(corners) - at_origin + corners @ draft.frame.penalty.curvature)
@@ -161,10 +170,6 @@ def _scales(draft: Plan, tree: Tree) -> list[float]:
 
 def _size(vectors: Floats) -> float:
     return max(float(np.sqrt((vectors**2).mean())), 1e-9)
-
-
-def _stand_ins(draft: Plan) -> Objectives:
-    return draft.frame.objectives(stand_in_rows(draft.study, draft.model, 4096, 1))
 
 
 def _bits(codes: int) -> int:

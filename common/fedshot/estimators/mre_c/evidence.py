@@ -21,7 +21,7 @@ def cells(tree: Tree, votes: Ints, nodes: Ints | int) -> Ints:
 
 def group_count(tree: Tree) -> int:
     """Fewer groups for a larger tree, since each node has a sum for each group."""
-    return min(256, max(32, 1 << 17 >> tree.d * tree.depth))
+    return min(256, max(64, 1 << 16 >> tree.d * tree.depth))
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ import pytest
 
 from fedshot import InputError, draft_study, plan_study
 from fedshot.design import read_rows
+from fedshot.table import delimited
 
 CLEAN = """\
 id,fuel_use,speed,road,ok
@@ -39,8 +40,12 @@ def assert_clean(source):
     assert (workers.dropped, workers.missing) == (1, {"fuel_use": 1})
 
 
-@pytest.fixture
-def save(tmp_path):
+@pytest.fixture(params=["small", "large"])
+def save(request, tmp_path, monkeypatch):
+    """Large files have another reader, which must agree with that of small ones."""
+    if request.param == "large":
+        monkeypatch.setattr(delimited, "SMALL_BYTES", 80)
+
     def save(content):
         path = tmp_path / "tablé.csv"
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
@@ -106,6 +111,7 @@ def test_standard_input(save, monkeypatch):
         (CLEAN.replace("speed", "sped"), "unknown column 'speed'; did you mean 'sped'"),
         (CLEAN.replace("\n", ",speed\n"), "2 columns are called 'speed'"),
         (CLEAN + "c,1\n", "'c,1' has 2 fields"),
+        (CLEAN.replace("\n", ",a\n").replace("1,a", '1,"a', 1), "quotation mark .* never closed"),
         (CLEAN + "Total,13,110,,\n", "holds totals"),
         (CLEAN.replace(",30,", ",#DIV/0!,"), "column 'speed', data row 3: '#DIV/0!' is not a number"),
         (CLEAN.replace(",30,", ',"1,030",'), "'1,030' is not a number; .* thousands"),
@@ -162,24 +168,29 @@ def test_whole_ids_that_pandas_made_floats_match_the_file():
     assert read_rows(table, plan_study(draft_study(table, "y ~ 1")), "id").ids.tolist() == [b"12", b"3"]
 
 
-def test_a_fault_far_into_a_large_file(save):
-    rows = [f'{i % 97},{i}.5,"a\nb"\n' for i in range(300_000)]
-    path = save("y,x,note\n" + "".join(rows))
+def test_a_fault_far_into_a_large_file(tmp_path):
+    path = tmp_path / "large.csv"
+    text = "y,x,note\n" + "".join(f'{i % 97},{i}.5,"a\nb"\n' for i in range(300_000))
+    path.write_text(text)
     plan = plan_study(draft_study(path, "y ~ x", method="average"))
     np.testing.assert_array_equal(read_rows(path, plan).rows.x[:, 1], np.arange(300_000) + 0.5)
+    path.write_text(text + "1,oops,\n")
     with pytest.raises(InputError, match="data row 300001: 'oops'"):
-        read_rows(save("y,x,note\n" + "".join(rows) + "1,oops,\n"), plan)
+        read_rows(path, plan)
 
 
-def test_a_worker_imports_nothing_heavy(save, tmp_path):
-    path = save(SAVED["yes and no"])
+@pytest.mark.parametrize(("copies", "imported"), [(1, set()), (10_000, {"pyarrow"})])
+def test_a_worker_imports_nothing_heavy(tmp_path, copies, imported):
+    header, rows = SAVED["yes and no"].split("\n", 1)
+    path = tmp_path / "table.csv"
+    path.write_text(f"{header}\n{rows * copies}")
     (tmp_path / "plan").write_bytes(plan_of(path).data)
     script = """
 import sys
 from fedshot.design import read_rows
 from fedshot.plan import Plan
 read_rows(sys.argv[1], Plan.from_bytes(open(sys.argv[2], "rb").read()), "id")
-print({"pandas", "scipy", "formulaic", "pyarrow.compute"} & set(sys.modules))
+print({"pandas", "scipy", "formulaic", "pyarrow"} & set(sys.modules))
 """
     command = [sys.executable, "-c", script, path, tmp_path / "plan"]
-    assert subprocess.check_output(command, text=True) == "set()\n"
+    assert subprocess.check_output(command, text=True) == f"{imported}\n"

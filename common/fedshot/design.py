@@ -12,7 +12,7 @@ from fedshot.model import Factor
 from fedshot.plan import Plan
 from fedshot.rows import Rows
 from fedshot.table import Source, read_table
-from fedshot.usable import UsableRows
+from fedshot.table.usable import UsableRows
 
 BLOCK_CELLS = 1 << 17  # of the design matrix, filled at once: the block stays in cache
 

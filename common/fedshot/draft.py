@@ -9,7 +9,6 @@ import numpy as np
 
 from fedshot import limits
 from fedshot.arrays import Floats
-from fedshot.cells import level_key, loosely
 from fedshot.errors import InputError
 from fedshot.losses import Loss, find_loss
 from fedshot.losses.huber import Huber
@@ -17,7 +16,8 @@ from fedshot.study import Study
 from fedshot.study_file import make_study
 from fedshot.syntax import Variable, parse_formula
 from fedshot.table import Source, read_table
-from fedshot.usable import UsableRows, is_yes_no
+from fedshot.table.cells import level_key, loosely
+from fedshot.table.usable import UsableRows, is_yes_no
 
 SLIP_RATIO = 5  # a spelling this many times rarer than its look-alike is taken for a slip
 

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 from itertools import combinations, product
 
 from fedshot import limits
-from fedshot.cells import level_key
 from fedshot.errors import InputError, unknown
 from fedshot.model import Factor, Model, Term
 from fedshot.study import Column, Study
 from fedshot.syntax import Variable, parse_formula
+from fedshot.table.cells import level_key
 
 Product = tuple[Variable, ...]
 Coding = dict[Variable, bool]  # the categories of a product: True for all levels, False for all but one

@@ -12,12 +12,12 @@ from typing import Any
 import msgspec
 
 from fedshot import limits
-from fedshot.cells import MISSING, level_key
 from fedshot.errors import InputError, unknown
 from fedshot.estimators import METHODS
 from fedshot.losses import find_loss
 from fedshot.study import Column, Study
 from fedshot.study_template import study_text
+from fedshot.table.cells import MISSING, level_key
 
 FACT_KEY = re.compile(r'columns\."?(.+?)"?\.(\w+)')
 TEXT_KEYS = ("formula", "family", "offset", "worker_column", "method", "constants")

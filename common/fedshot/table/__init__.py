@@ -1,0 +1,90 @@
+"""The one place where tables are read: from files, standard input or memory."""
+
+import csv
+import os
+import zlib
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from fedshot.arrays import Floats
+from fedshot.errors import InputError
+from fedshot.table.cells import MISSING_NUMBER, decimal_mark, looks_numeric, to_number
+from fedshot.table.columns import Labels, Values
+from fedshot.table.delimited import read_delimited
+from fedshot.table.file import PARQUET, ZIP, File
+
+# A path, "-" for standard input, a pandas, polars or Arrow table, a dict of arrays, or a `Table`.
+Source: TypeAlias = Any
+
+IN_MEMORY = "the table"
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str  # for messages
+    columns: dict[str, Values]
+    mark: str = "."  # the decimal mark
+
+    def __len__(self) -> int:
+        return len(next(iter(self.columns.values())))
+
+    def error(self, column: str, row: int, problem: str) -> InputError:
+        return InputError(f"{self.name}, column {column!r}, data row {row + 1}: {problem}")
+
+    def labels(self, column: str) -> Labels:
+        values = self.columns[column]
+        return values if isinstance(values, Labels) else _labels_of(values)
+
+    def numbers(self, column: str) -> Floats:
+        """NaN where missing. Yes and no, or true and false, are 1 and 0."""
+        values = self.columns[column]
+        if not isinstance(values, Labels):
+            return values
+        mark = decimal_mark(values.texts, self.mark)
+        numbers = [to_number(text, mark) for text in values.texts]
+        bad = np.array([*(number is None for number in numbers), False])[values.codes]
+        if bad.any():
+            row = int(bad.argmax())
+            text = values.texts[values.codes[row]]
+            hint = "; write numbers without units or thousands separators" if looks_numeric(text) else ""
+            raise self.error(column, row, f"{text[:60]!r} is not a number{hint}")
+        return values.as_numbers(numbers)
+
+    def holds_categories(self, column: str) -> bool:
+        """A column of mostly numbers does not: its stray text is a fault, to be named."""
+        values = self.columns[column]
+        if not isinstance(values, Labels):
+            return False
+        sides = [0 if t.lower() in MISSING_NUMBER else -1 if looks_numeric(t) else 1 for t in values.texts]
+        return values.declared or bool(values.counts() @ sides > 0)
+
+
+def read_table(source: Source, numbers: Collection[str], labels: Collection[str] = ()) -> Table:
+    """Only the named columns. Those in `labels` keep their text, so that 007 is not 7."""
+    if isinstance(source, Table):
+        return source
+    wanted = list(dict.fromkeys([*numbers, *labels]))
+    if not isinstance(source, str | os.PathLike):
+        from fedshot.table.arrow import read_frame
+
+        return Table(IN_MEMORY, read_frame(IN_MEMORY, source, wanted, labels))
+    try:
+        file = File.open(os.fspath(source))
+        if file.start == ZIP:
+            raise InputError(f"{file.name} is a workbook or a zip archive; save the table as CSV")
+        if file.start == PARQUET:
+            from fedshot.table.arrow import read_parquet
+
+            return Table(file.name, read_parquet(file, wanted, labels))
+        return Table(file.name, *read_delimited(file, wanted, labels))
+    except (OSError, EOFError, zlib.error, csv.Error) as error:
+        raise InputError(f"cannot read {source}: {getattr(error, 'strerror', None) or error}") from None
+
+
+def _labels_of(numbers: Floats) -> Labels:
+    distinct, codes = np.unique(numbers, return_inverse=True)
+    texts = [str(number) for number in distinct[~np.isnan(distinct)].tolist()]
+    return Labels(np.where(np.isnan(numbers), -1, codes), texts, from_floats=True)

@@ -5,7 +5,7 @@ PROTOC = $(BIN)/python -m grpc_tools.protoc -Ifedshot/v1=proto proto/fedshot.pro
 STUBS = --python_out=$(1) --grpc_python_out=$(1) --mypy_out=$(1) --mypy_grpc_out=$(1)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test test-long lint stubs
+.PHONY: figure demo test test-long lint stubs
 
 demo: $(READY)
 	$(BIN)/fedshot demo
@@ -24,6 +24,10 @@ lint: $(READY)-dev
 	rm -rf build/stubs && mkdir -p build/stubs
 	$(PROTOC) $(call STUBS,build/stubs)
 	diff -r -x __init__.py -x __pycache__ build/stubs/fedshot/v1 common/fedshot/v1
+
+figure: $(READY)-dev
+	$(BIN)/fedshot simulate --problem ridge,logistic --method mre-c,average -m 1e4,3e4,1e5,3e5,1e6 \
+		--instances 100 --seed 2021 --plot docs/figure3.png
 
 stubs: $(READY)-dev
 	$(PROTOC) $(call STUBS,common)

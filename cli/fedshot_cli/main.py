@@ -7,7 +7,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from fedshot.errors import FedshotError, InputError
-from fedshot_cli import analysis, demo, operating, sending, serving
+from fedshot_cli import analysis, demo, operating, sending, serving, simulate
 from fedshot_cli.output import note
 
 app = typer.Typer(
@@ -20,6 +20,7 @@ app = typer.Typer(
 app.command()(demo.demo)
 app.command()(analysis.init)
 app.command()(analysis.fit)
+app.command()(simulate.simulate)
 app.command()(serving.serve)
 app.command()(serving.plan)
 app.command()(serving.credentials)

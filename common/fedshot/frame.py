@@ -7,7 +7,7 @@ import numpy as np
 
 from fedshot.arrays import Floats
 from fedshot.losses import Loss
-from fedshot.objective import Objectives, Quadratic
+from fedshot.objective import FEW_COLUMNS, Objectives, Quadratic, dot
 from fedshot.rows import Batch
 
 
@@ -32,10 +32,13 @@ class Frame:
         return Quadratic(weighted @ self.basis, weighted @ self.origin)
 
     def objectives(self, batch: Batch) -> Objectives:
-        offset = batch.x @ self.origin
+        # numpy's product of many tiny matrices is slow, and a worker's result must not depend on its batch.
+        by_column = batch.x.shape[1] == 1 and self.d <= FEW_COLUMNS
+        offset = dot(batch.x, self.origin) if by_column else batch.x @ self.origin
         if batch.offset is not None:
             offset += batch.offset
-        z = batch.x @ (self.basis / self.unit)
+        basis = self.basis / self.unit
+        z = np.stack([dot(batch.x, column) for column in basis.T], -1) if by_column else batch.x @ basis
         return Objectives(self.loss, z, batch.y / self.unit, offset / self.unit)
 
     def coefficients(self, points: Floats) -> Floats:

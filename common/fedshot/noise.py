@@ -75,7 +75,8 @@ class Noise:
     def dither(self, count: int) -> Floats:
         """(k, count) uniform numbers in (0, 1), 16 bits each, lowest bits of a word first."""
         quarters = self.words(-(-count // 4)).astype("<u8", copy=False).view("<u2")
-        return np.asarray((quarters[:, :count] + 0.5) / 65536)
+        # numpy is slow along a short axis, so few columns are stored one after another.
+        return (quarters[:, :count].astype(np.float64, order="F" if count <= 8 else "C") + 0.5) / 65536
 
     def uniform(self, count: int) -> Floats:
         """(k, count) uniform numbers in [0, 1), 53 bits each."""

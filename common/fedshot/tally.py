@@ -8,7 +8,9 @@ import numpy as np
 
 from fedshot.arrays import Floats, Ints
 
-MAX_GROUPS = 1 << 10
+GROUP_BITS = 10
+MAX_GROUPS = 1 << GROUP_BITS
+FEW_COLUMNS = 8  # up to here, sums are fastest one column at a time
 LOW_BITS = 32
 LOW_MASK = (1 << LOW_BITS) - 1
 
@@ -56,13 +58,20 @@ class Tally:
         parts = [tally for tally in tallies if tally.workers]
         if len(parts) < 2:
             return parts[0] if parts else cls.empty()
-        keys = np.unique(np.concatenate([part.keys for part in parts]))
-        high, low = np.zeros((2, len(keys), parts[0].low.shape[1]), np.int64)
-        for part in parts:
-            rows = slice(None) if len(part.keys) == len(keys) else np.searchsorted(keys, part.keys)
-            high[rows] += part.high
-            low[rows] += part.low
-        return cls.carried(sum(part.workers for part in parts), keys, high, low)
+        # A stable sort merges ascending runs in linear time; np.unique takes thirty times as long.
+        keys = np.concatenate([part.keys for part in parts])
+        order = np.argsort(keys, kind="stable")
+        keys = keys[order]
+        first = np.r_[True, keys[1:] != keys[:-1]]
+        keys, places = keys[first], np.empty_like(order)
+        places[order] = np.cumsum(first) - 1
+        columns = parts[0].low.shape[1]
+        shape = (columns, len(keys))
+        high, low = (np.zeros(shape, np.int64, "C" if columns <= FEW_COLUMNS else "F") for _ in range(2))
+        for part, rows in zip(parts, np.split(places, np.cumsum([len(p.keys) for p in parts])), strict=False):
+            _add_into(high, rows, part.high)
+            _add_into(low, rows, part.low)
+        return cls.carried(sum(part.workers for part in parts), keys, high.T, low.T)
 
     def __add__(self, other: "Tally") -> "Tally":
         return Tally.merge([self, other])
@@ -81,7 +90,7 @@ class Tally:
     @property
     def sums(self) -> Floats:
         """(rows, columns), each rounded once to the nearest float."""
-        return self.high * float(1 << LOW_BITS) + self.low
+        return np.ascontiguousarray(self.high * float(1 << LOW_BITS) + self.low)
 
     def leaving_out(self, groups: Ints) -> "Tally":
         """Without these groups' sums. The count of workers stays."""
@@ -111,9 +120,29 @@ def fixed_point(values: Floats, fraction_bits: int) -> Ints:
     return np.asarray(np.rint(values * 2.0**fraction_bits), np.int64)
 
 
+def _add_into(columns: Ints, rows: Ints, table: Ints) -> None:
+    """Add each row of the table to its place in (columns, places). Wide tables must not repeat a place."""
+    if len(columns) > FEW_COLUMNS:
+        columns.T[rows] += table
+    elif table.any():
+        for column, values in zip(columns, table.T, strict=True):
+            np.add.at(column, rows, values)
+
+
 def _add_by_key(keys: Ints, *tables: Ints) -> tuple[Ints, list[Ints]]:
     if len(keys) == 0:
         return keys, list(tables)
+    groups = keys & (MAX_GROUPS - 1)
+    width, cells = int(groups.max()) + 1, keys >> GROUP_BITS
+    if tables[0].shape[1] <= FEW_COLUMNS and (size := (int(cells.max()) + 1) * width) <= 8 * len(keys):
+        # A table with a row for every possible key needs no sort.
+        places, seen = cells * width + groups, np.zeros(size, bool)
+        seen[places] = True
+        found, sums = np.flatnonzero(seen), np.zeros((len(tables), tables[0].shape[1], size), np.int64)
+        for own, table in zip(sums, tables, strict=True):
+            _add_into(own, places, table)
+        keys = found + found // width * (MAX_GROUPS - width)
+        return keys, [own.take(found, axis=1).T for own in sums]
     # numpy sorts 16-bit keys by radix, several times faster.
     order = np.argsort(keys.astype(np.uint16), kind="stable") if keys.max() < 1 << 16 else np.argsort(keys)
     keys = keys[order]

@@ -62,10 +62,11 @@ class Quantiser(Struct, frozen=True, dict=True, tag="quantiser", forbid_unknown_
         reaches, scales, half = self._grid
         relative = values / scales
         size = np.abs(relative).max(axis=1)
-        exponent = np.searchsorted(reaches[: self.sizes[0] - 1], size)
+        # Counting is several times faster than a binary search. NaN passes every reach.
+        exponent = (~(size <= reaches[: self.sizes[0] - 1, None])).sum(axis=0, dtype=np.uint8)
         # A vector that is too large shrinks as a whole, and keeps its direction.
-        relative /= np.maximum(reaches[exponent], size)[:, None]
-        codes = np.empty((len(values), 1 + self.entries), np.int64)
+        relative /= np.maximum(reaches.take(exponent), size)[:, None]
+        codes = np.empty_like(relative, np.int64, shape=(len(values), 1 + self.entries))
         codes[:, 0] = exponent
         codes[:, 1:] = np.minimum((relative + 1) * half + public.dither(self.entries), 2 * half)
         return codes
@@ -87,4 +88,4 @@ class Quantiser(Struct, frozen=True, dict=True, tag="quantiser", forbid_unknown_
     def steps(self, codes: Ints) -> Floats:
         """(k, entries) grid steps. An entry's error has variance step²/12."""
         reaches, scales, half = self._grid
-        return np.asarray(reaches[codes[:, 0], None] * (scales / half))
+        return np.multiply.outer(scales / half, reaches.take(codes[:, 0])).T

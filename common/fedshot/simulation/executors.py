@@ -2,6 +2,8 @@
 
 import multiprocessing
 import os
+import signal
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import BrokenExecutor, Executor, Future, ProcessPoolExecutor
@@ -57,7 +59,7 @@ def open_pool(processes: int | None = None, scheduler: str | None = None) -> Ite
         elif size == 1:
             yield HERE
         else:
-            executor = ProcessPoolExecutor(size, multiprocessing.get_context("spawn"), _one_thread)
+            executor = ProcessPoolExecutor(size, multiprocessing.get_context("spawn"), _start_process)
             try:
                 yield Pool(executor, size)
             except BrokenExecutor:
@@ -66,8 +68,17 @@ def open_pool(processes: int | None = None, scheduler: str | None = None) -> Ite
                 executor.shutdown(cancel_futures=True)
 
 
-def _one_thread() -> None:
+def _start_process() -> None:
+    """The parent answers Ctrl-C, and no process outlives it."""
     threadpool_limits(1)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+
+
+def _end_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
 
 
 @contextmanager

@@ -81,7 +81,7 @@ class Logistic(Problem):
     study: ClassVar = {"family": "logistic", "box": (0.0, 1.0)}
 
     def labels(self, eta: Floats, noise: Noise) -> Floats:
-        return (noise.uniform(eta.shape[1]) * (1 + np.exp(-eta)) < 1).astype(np.float64)
+        return np.asarray(noise.uniform(eta.shape[1]) * (1 + np.exp(-eta)) < 1, np.float64)
 
     def response(self, d: int) -> Column:
         return Column(range=(0, 1), centre=0.5, spread=0.5)
@@ -94,7 +94,7 @@ class KinkedLoss(Loss):
         return np.asarray(eta * (self.curvature(eta, y) * eta / 2 - y))
 
     def slope(self, eta: Floats, y: Floats) -> Floats:
-        return eta + 3 * np.maximum(eta, 0) - y
+        return np.asarray(eta + 3 * np.maximum(eta, 0) - y)
 
     def curvature(self, eta: Floats, y: Floats) -> Floats:
         return 1 + 3.0 * (eta > 0)

@@ -122,7 +122,7 @@ class MreC(Estimator):
 
     def _draws(self, public: Noise) -> Ints:
         """(sub-signals, k) words. The low bits of one choose a leaf, and its high half a level."""
-        return public.stream(POINTS_STREAM).words(self.settings.sub_signals).view(np.int64).T
+        return public.stream(POINTS_STREAM).words(self.settings.sub_signals).view(np.int64).T.copy()
 
     def _levels(self, slot: int, draws: Ints) -> Ints:
         return np.asarray(self._level_table[slot].take(draws >> 32 & (1 << LEVEL_DRAW_BITS) - 1))

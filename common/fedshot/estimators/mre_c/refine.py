@@ -11,8 +11,8 @@ import numpy as np
 
 from fedshot.arrays import Bools, Floats, Ints
 from fedshot.estimators.base import Uncertainty
-from fedshot.estimators.mre_c.evidence import Evidence, add_by
 from fedshot.estimators.mre_c.basis import Basis
+from fedshot.estimators.mre_c.evidence import Evidence, add_by
 from fedshot.estimators.mre_c.steps import sum_from_root
 from fedshot.estimators.mre_c.tree import Tree
 
@@ -62,7 +62,7 @@ def refine(evidence: Evidence, gradients: Floats, tree: Tree, quadratic: bool) -
     start = tree.centres(evidence.votes[[evidence.voters.argmax()]])[0]
     if quadratic:
         fit = _fit(evidence, gradients, Basis(start, 2.0, 2))
-        return fit and _assess(evidence, fit, fit.point)
+        return _assess(evidence, fit, fit.point) if fit else None
 
     leaf, radius, best = 2 * tree.resolution / 2**tree.depth, 2 * tree.resolution, None
     while True:

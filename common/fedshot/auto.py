@@ -2,7 +2,6 @@
 
 from fedshot.estimators.forms import FLEET_BITS
 from fedshot.estimators.forms.exact import ExactQuadratic
-from fedshot.estimators.forms.local import WIDEST_QUARTIC
 from fedshot.estimators.forms.schedule import smallest_wave
 from fedshot.plan import Plan
 
@@ -21,9 +20,7 @@ def choose_method(draft: Plan) -> tuple[str, str]:
     if study.has_sites:
         if loss.quadratic:
             return "surrogate", "squared loss is a quadratic, which each site can send whole"
-        if loss.smooth and d <= WIDEST_QUARTIC and study.bits is None:
-            return "surrogate", "each site can send a quartic that follows its loss closely"
-        return "waves", "each site's quadratic fits its loss best near the answer so far"
+        return "waves", "a site's polynomial follows its loss best near the answer from the sites before it"
     if study.faulty:
         return "waves", "gradients near the answer are small, so one signal can be held to a narrow range"
     if not loss.quadratic:

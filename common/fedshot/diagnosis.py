@@ -4,33 +4,45 @@ import numpy as np
 
 from fedshot.arrays import Floats
 from fedshot.inference import FLAT
-from fedshot.marginals import mean_and_spread, second_moments, term_means
+from fedshot.marginals import mean_and_spread, second_moments, term_means, typical_curvature, z_spreads
 from fedshot.plan import Plan
 from fedshot.result import Finding
 
-# Counts and yes/no outcomes vary about as much as their curvature. Far less means a perfect fit.
-SEPARATED = 0.05
+# Where an outcome is separated, the curvature fades as the fit runs away, and the residuals fade faster.
+FADED = 0.25  # of the usual curvature
+QUIET = 0.1  # variance of the gradient over the curvature; about 1 for counts and yes/no outcomes
+LOUD = 20.0  # times the median of that: a lone exception to the rule, met after the fit had run away
 LARGEST_EXCESS = 0.8  # expected distance from the pooled fit, in its standard errors
 
 
-def check_curvature(plan: Plan, curvature: Floats, meat: Floats | None, floor: float = 0.0) -> list[Finding]:
-    """`meat` is the covariance of the summed gradient, if enough is known of it. All is in φ."""
+def check_curvature(plan: Plan, curvature: Floats, floor: float = 0.0) -> list[Finding]:
+    """The curvature is in φ. Up to the floor it may be rounding alone."""
     strengths, directions = np.linalg.eigh(curvature)
     flat = strengths <= max(floor, FLAT * strengths[-1], 0)
-    findings = []
-    if flat.any():
-        terms = terms_along(plan, directions[:, flat])
-        message = f"the data cannot tell these terms apart, or hold no rows for one: {terms}; drop one or set `ridge`"
-        findings.append(Finding("collinear", message))
-    if meat is not None and not plan.frame.loss.scaled and not plan.study.ridge and not flat.all():
-        whitening = directions[:, ~flat] / np.sqrt(strengths[~flat])
-        dispersions, along = np.linalg.eigh(whitening.T @ meat @ whitening)
-        if dispersions[0] < SEPARATED:
-            terms = terms_along(plan, whitening @ along[:, dispersions < SEPARATED])
-            outcome = plan.model.response.variable
-            message = f"some rows' {outcome} is predicted perfectly, so no finite fit exists for: {terms}"
-            findings.append(Finding("separation", f"{message}; drop a term or set `ridge`"))
-    return findings
+    if not flat.any():
+        return []
+    message = "the data cannot tell these terms apart, or hold no rows for one"
+    return [
+        Finding("collinear", f"{message}: {terms_along(plan, directions[:, flat])}; drop one or set `ridge`")
+    ]
+
+
+def check_separation(plan: Plan, curvature: Floats, meat: Floats, floor: float = 0.0) -> list[Finding]:
+    """From one row's mean curvature and the covariance of its gradient, in φ."""
+    strengths, directions = np.linalg.eigh(curvature)
+    kept = strengths > max(floor, FLAT * strengths[-1], 0)
+    if plan.frame.loss.scaled or plan.study.ridge or not kept.any():
+        return []
+    whitening = directions[:, kept] / np.sqrt(strengths[kept])
+    dispersions, along = np.linalg.eigh(whitening.T @ meat @ whitening)
+    along = whitening @ along  # each has curvature 1
+    usual = typical_curvature(plan) * ((along * z_spreads(plan)[:, None]) ** 2).sum(axis=0)
+    separated = ((dispersions < QUIET) | (dispersions > LOUD * np.median(dispersions))) & (FADED * usual > 1)
+    if not separated.any():
+        return []
+    outcome, terms = plan.model.response.variable, terms_along(plan, along[:, separated])
+    message = f"some rows' {outcome} is predicted perfectly, or nearly, so the fit runs away in: {terms}"
+    return [Finding("separation", f"{message}; drop a term or set `ridge`")]
 
 
 def check_excess(rounding: float, approximation: float, advice: str) -> list[Finding]:

@@ -14,7 +14,7 @@ def group_count(columns: int) -> int:
 
 
 def invert(curvature: Floats, floor: float = 0.0) -> Floats:
-    """The inverse on the directions whose curvature is above the floor. The data say nothing of the others."""
+    """The inverse on directions whose curvature is above the floor. The data say nothing of the others."""
     strengths, directions = np.linalg.eigh(curvature)
     kept = strengths > max(floor, FLAT * strengths[-1], 0)
     return np.asarray((directions[:, kept] / strengths[kept]) @ directions[:, kept].T)
@@ -34,6 +34,6 @@ def sandwich(scores: Floats, curvatures: Floats, inverse: Floats | None = None) 
 
 
 def distance(basis: Floats, error: Floats, covariance: Floats) -> float:
-    """The root mean square, over coefficients, of an error's size in standard errors. Both are (d, d) in φ."""
+    """The root mean square over coefficients of an error, in standard errors. Both are (d, d) in φ."""
     errors, variances = (((basis @ matrix) * basis).sum(axis=1) for matrix in (error, covariance))
     return float(np.sqrt(np.mean(np.maximum(errors, 0) / np.maximum(variances, 1e-300))))

@@ -16,7 +16,7 @@ MARGIN = 1e-9  # covers rounding in the chance, and the slight unevenness of a w
 
 
 def replacement_chance(size: int, epsilon: float) -> float:
-    """How often a code must give way to a uniform one, so that no output's odds differ by more than e^epsilon."""
+    """How often a code must give way to a uniform one, to keep all outputs' odds within e^epsilon."""
     return min(size / (math.expm1(epsilon) + size) * (1 + MARGIN), 1.0)
 
 

@@ -15,6 +15,7 @@ SMALLEST_JUDGED = 200  # groups; among fewer, honest ones move an estimate as fa
 # How far the estimate may move when one group is left out, in the standard errors of the fit without it.
 SUSPECT, NOTABLE, LARGEST = 0.5, 0.9, 1.5  # any one coefficient
 LARGEST_OVERALL = 0.7  # root mean square over coefficients
+LARGE_FLEET = 100_000  # in a smaller one an honest outlier weighs more, so those two limits widen
 
 
 def decode_guarded(estimator: Estimator, waves: Sequence[Wave]) -> Estimate:
@@ -50,7 +51,8 @@ def _influence(estimator: Estimator, waves: Sequence[Wave], estimate: Estimate) 
             errors = np.maximum(rest.uncertainty.std_errors(plan.frame.basis), 1e-300)
             moves = np.abs(plan.frame.basis @ (rest.point - estimate.point)) / errors
             worst = max(worst, np.minimum(moves, 1e99), key=_severity)
-    fatal = _severity(worst) >= 1
+    workers = sum(wave.tally.workers for wave in waves)
+    fatal = _severity(worst) >= max(1, LARGE_FLEET / workers) ** 0.25
     if worst.max() < NOTABLE and not fatal:
         return []
     name = plan.model.names[worst.argmax()]
@@ -64,7 +66,7 @@ def _severity(moves: Floats) -> float:
 
 def _shifts(estimator: Estimator, estimate: Estimate) -> Floats | None:
     """(groups, d) in the table's units, if there are enough groups to compare."""
-    shifts = estimate.uncertainty and estimate.uncertainty.shifts
+    shifts = None if estimate.uncertainty is None else estimate.uncertainty.shifts
     if shifts is None or len(shifts) < SMALLEST_JUDGED:
         return None
     return shifts @ estimator.plan.frame.basis.T

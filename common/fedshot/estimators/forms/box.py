@@ -59,7 +59,7 @@ class Basis:
 
     def gradients(self, point: Floats) -> Floats:
         """(coefficients, d) the gradient of each polynomial of the basis."""
-        return self.to_monomials @ self.monomials.gradients(point)
+        return np.asarray(self.to_monomials @ self.monomials.gradients(point))
 
     def error(self, objectives: Objectives, points: Floats) -> Floats:
         """(points, d) how far the fitted mean gradient of these workers is from the true one."""
@@ -168,7 +168,7 @@ class BoxPolynomial(Estimator):
         uncertainty = sandwich(scores, curvatures, inverse)
 
         findings = (
-            check_curvature(self.plan, curvatures.sum(axis=0), None)
+            check_curvature(self.plan, curvatures.sum(axis=0))
             if settled
             else [
                 Finding("no-convergence", "the workers' summed polynomials have no minimum in the search box")
@@ -195,7 +195,7 @@ class BoxPolynomial(Estimator):
         # Real columns may have longer tails. Then the two highest degrees are large, and the next would be.
         low, high = (monomial_count(d, k) - 1 for k in (degree - 4, degree - 2))
         decay = np.linalg.norm(coefficients[high:]) / np.linalg.norm(coefficients[max(low, d) : high])
-        following = min(decay, 1) * coefficients[high:] @ self.basis.gradients(point)[high:]
+        following = min(float(decay), 1) * coefficients[high:] @ self.basis.gradients(point)[high:]
         return np.asarray(max(made_up, following, key=np.linalg.norm))
 
 

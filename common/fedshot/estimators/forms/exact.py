@@ -111,7 +111,7 @@ class ExactQuadratic(Estimator):
         point = -inverse @ slopes.sum(axis=0)
         uncertainty = sandwich(slopes + curvatures @ point, curvatures, inverse)
 
-        findings = check_curvature(self.plan, curvature, None, floor)
+        findings = check_curvature(self.plan, curvature, floor)
         if clipped:
             message = (
                 f"{clipped:.0f} signals are larger than the study's declared ranges and `max_rows` allow"

@@ -36,7 +36,7 @@ def triangular_factor(a: Floats, rank: int, public: Noise, exact: bool) -> Float
         padded[:, :n] = a * signs[..., None]
         a = padded.reshape(k, -1, rank, columns).sum(axis=1)
     if a.shape[1] > 1:
-        a = np.linalg.qr(a, mode="r")[:, :rank]
+        a = np.asarray(np.linalg.qr(a, mode="r"))[:, :rank]
     return a if a.shape[1] == rank else np.pad(a, ((0, 0), (0, rank - a.shape[1]), (0, 0)))
 
 
@@ -66,7 +66,7 @@ class FactorChannel:
     @property
     def rounding(self) -> Floats:
         """(columns,) what rounding adds to the diagonal of RᵀR on average, for a reach of 1."""
-        return np.bincount(self._columns, self.quantiser.variances, self.columns)
+        return np.asarray(np.bincount(self._columns, self.quantiser.variances, self.columns), float)
 
     def floor(self, reach: float, workers: float) -> Floats:
         """(columns,) a summed curvature that rounding alone could leave, given the summed squared reach."""

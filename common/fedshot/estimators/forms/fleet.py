@@ -15,7 +15,8 @@ from fedshot.estimators.forms import FLEET_BITS
 from fedshot.estimators.forms.factors import FactorChannel, factor_entries, triangular_factor
 from fedshot.estimators.forms.newton import NewtonWaves, Sums
 from fedshot.estimators.forms.row_count import RowCount
-from fedshot.estimators.forms.schedule import next_admit
+from fedshot.estimators.forms.schedule import latest_signals, next_admit
+from fedshot.estimators.forms.smoothing import fit_slope
 from fedshot.inference import group_count
 from fedshot.marginals import typical_curvature, z_spreads
 from fedshot.noise import Noise
@@ -41,6 +42,7 @@ class Settings(Struct, frozen=True, tag_field="form", tag="fleet", forbid_unknow
     rank: int
     factor: Quantiser
     caution: Annotated[float, Meta(ge=0, le=1)] = 0.0  # share of the loss's `safe_curvature` in the factor
+    doubt: Annotated[float, Meta(ge=0)] = 0.0  # variance of the whitened centre, about the final answer
     informed: int = 0
 
 
@@ -85,15 +87,26 @@ class FleetWaves(NewtonWaves):
 
         whitening = np.diag(1 / (z_spreads(draft) * typical_curvature(draft) ** 0.5))
         settings = Settings(
-            [0.0] * d, whitening.tolist(), 1.0, gradient, rank, factor, float(not draft.frame.loss.smooth)
+            [0.0] * d,
+            whitening.tolist(),
+            1.0,
+            gradient,
+            rank,
+            factor,
+            float(not draft.frame.loss.smooth),
+            typical_curvature(draft) / d,
         )
         return with_settings(draft, settings, admit=next_admit(study, 0))
 
     def encode(self, objectives: Objectives, public: Noise) -> Ints:
         loss, mean_rows, rank = objectives.loss, self.plan.study.mean_rows, self.factor.rank
         eta, whitened = objectives.eta(self.centre), objectives.z @ self.whitening
-        gradients = (loss.slope(eta, objectives.y)[:, None, :] @ whitened)[:, 0]
-        curvatures = loss.curvature(eta, objectives.y)
+        if loss.quadratic:
+            slopes, curvatures = loss.slope(eta, objectives.y), loss.curvature(eta, objectives.y)
+        else:
+            variance = np.square(whitened).sum(axis=2) * self.settings.doubt
+            slopes, curvatures = fit_slope(loss, eta, objectives.y, variance, self.dispersion * mean_rows)
+        gradients = (slopes[:, None, :] @ whitened)[:, 0]
         if self.settings.caution:
             curvatures += self.settings.caution * (loss.safe_curvature(eta, objectives.y) - curvatures)
         whitened *= np.sqrt(curvatures / mean_rows)[..., None]
@@ -152,28 +165,30 @@ class FleetWaves(NewtonWaves):
             floor=np.linalg.eigvalsh((back.T * self.factor.floor(factor_reach, workers)) @ back)[0],
         )
 
-    def settings_at(self, centre: Floats, curvature: Floats, waves: Sequence[Wave]) -> Settings:
+    def settings_at(
+        self, centre: Floats, curvature: Floats, workers: float, waves: Sequence[Wave]
+    ) -> Settings:
         strengths, directions = np.linalg.eigh(curvature)
         whitening = (directions / np.sqrt(np.maximum(strengths, WEAKEST * strengths[-1]))) @ directions.T
-        recent = [
-            wave for wave in waves if wave.tally.workers and wave.plan.settings == self.plan.settings
-        ] or [next(wave for wave in reversed(waves) if wave.tally.workers)]
-        sizes = sum(self.factor.read(wave.tally.without_groups())[0][0] for wave in recent)
-        spread = recent[0].plan.settings["spread"] * (sizes[5] / sizes[0]) ** 0.5
+        settings, recent = latest_signals(waves)
+        sizes = self.factor.read(recent)[0][0]
+        spread = settings["spread"] * (sizes[5] / sizes[0]) ** 0.5
         # A small wave may hold none of a rare outcome, which must still fit when it comes.
         lowest = self.settings.spread / 8 if self.plan.frame.loss.scaled else self.plan.study.mean_rows**-0.5
+        spread = float(max(spread, lowest, 1e-9))
         loss, move = self.plan.frame.loss, np.linalg.norm((centre - self.centre) * z_spreads(self.plan))
         return msgspec.structs.replace(
             self.settings,
             caution=0.0 if loss.smooth else float(np.clip(2 * move / loss.threshold, 0.1, 1) ** 2),
             centre=centre.tolist(),
             whitening=whitening.tolist(),
-            spread=float(max(spread, lowest, 1e-9)),
+            spread=spread,
+            doubt=spread**2 / workers * max(1 - workers / (self.plan.study.workers or 1), 0.1),
             informed=sum(wave.tally.workers for wave in waves),
         )
 
     def remarks(self, clipped: float) -> list[Finding]:
         if self.plan.study.faulty or clipped < 0.5:
             return []
-        message = f"{clipped:.0f} signals were over a thousand times the usual size; if workers may be faulty, set `faulty`"
+        message = f"{clipped:.0f} signals were thousands of times the usual size; if workers may be faulty, set `faulty`"
         return [Finding("clipping", message)]

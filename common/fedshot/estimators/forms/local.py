@@ -9,8 +9,9 @@ and summed over rows, it becomes a polynomial in φ. Up to three are sent:
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from math import comb
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 import numpy as np
@@ -20,7 +21,7 @@ from fedshot.arrays import Floats, Ints
 from fedshot.channels import Quantiser
 from fedshot.channels.quantiser import WIDEST_ENTRY
 from fedshot.codec import Layout
-from fedshot.diagnosis import check_curvature, check_excess
+from fedshot.diagnosis import check_curvature, check_excess, check_separation
 from fedshot.estimators.base import Estimate, Estimator, Uncertainty, Wave, require_bits, with_settings
 from fedshot.estimators.forms import FLEET_BITS
 from fedshot.estimators.forms.monomials import Monomials, monomial_count
@@ -40,6 +41,9 @@ EXPONENT_BITS = 6
 FRACTION_BITS = 44
 LARGEST_SUM = 2.0**40
 NODES = 0.35 * np.cos(np.pi * (np.arange(4) + 0.5) / 4)  # moves in eta at which a quartic matches the slope
+FIT_CUBIC = np.linalg.inv(np.vander(NODES, increasing=True))
+LOSS, MEAT, DISTANCE = range(3)
+ROUGH = 0.15  # standard errors from the pooled fit; expansions so far off also distort the meat
 
 
 class Settings(Struct, frozen=True, tag_field="form", tag="local", forbid_unknown_fields=True):
@@ -116,18 +120,20 @@ class LocalPolynomial(Estimator):
     def _expansion(self, part: int, eta: Floats, y: Floats) -> Floats:
         """(degree + 1, k, n): each row's polynomial in the move of its eta, lowest power first."""
         loss, degree, zero = self.plan.frame.loss, self.settings.degrees[part], np.zeros_like(eta)
-        if part == 2:
+        if part == DISTANCE:
             return np.array([zero, zero, loss.curvature(eta, y)])
         if degree == 2:
             slope = loss.slope(eta, y)
             return np.array(
-                [zero, slope, loss.curvature(eta, y) / 2] if part == 0 else [zero, zero, slope**2 / 2]
+                [zero, slope, loss.curvature(eta, y) / 2] if part == LOSS else [zero, zero, slope**2 / 2]
             )
         slopes = np.array([loss.slope(eta + node, y) for node in NODES])
-        # Fit the slope and integrate once for the loss; fit its square and integrate twice for the meat.
-        matched, integrals = (slopes, 1) if part == 0 else (slopes**2, 2)
-        fitted = np.tensordot(np.linalg.pinv(np.vander(NODES, 5 - integrals, increasing=True)), matched, 1)
-        return np.asarray(np.polynomial.polynomial.polyint(fitted, integrals))
+        slope, curvature, bend, twist = np.tensordot(FIT_CUBIC, slopes, 1)
+        if part == MEAT:  # the square of the slope's tangent, integrated twice
+            return np.array([zero, zero, slope**2 / 2, slope * curvature / 3, curvature**2 / 12])
+        # Each row's quartic is kept convex, so that the sum has one minimum however far that lies.
+        twist = np.maximum(twist, bend**2 / (3 * np.maximum(curvature, 1e-12)))
+        return np.array([zero, slope, curvature / 2, bend / 3, twist / 4])
 
     def tally(self, codes: Ints, public: Noise) -> Tally:
         share = self.count.decode(codes[:, 0])[:, None]
@@ -142,7 +148,7 @@ class LocalPolynomial(Estimator):
         clipped = np.any([part.clipped for part in received], axis=0) | (
             np.abs(sums).max(axis=1) > LARGEST_SUM
         )
-        rounding = (self.quantisers[0].reach(fields[0])[:, None] * share) ** 2
+        rounding = (self.quantisers[LOSS].reach(fields[LOSS])[:, None] * share) ** 2
         values = np.column_stack([np.ones(len(codes)), share, clipped, rounding, sums])
         groups = public.groups(1 if self.plan.study.has_sites else group_count(values.shape[1]))
         return Tally.of_wide(
@@ -164,78 +170,86 @@ class LocalPolynomial(Estimator):
         """The minimiser of a summed loss plus a penalty, the curvature there, and whether it settled."""
         spreads, scale = self.spreads, np.outer(self.spreads, self.spreads)
         scaled = Quadratic(penalty.curvature / scale, penalty.slope / spreads)
-        found, settled = self.parts[0].minimise(polynomial, scaled, np.array(self.settings.centre) * spreads)
-        return (
-            found / spreads,
-            self.parts[0].curvatures(polynomial[None], found)[0] * scale + penalty.curvature,
-            settled,
+        found, settled = self.parts[LOSS].minimise(
+            polynomial, scaled, np.array(self.settings.centre) * spreads
         )
+        point = found / spreads
+        return point, self._curvatures(LOSS, polynomial[None], point)[0] + penalty.curvature, settled
 
     def decode(self, waves: Sequence[Wave]) -> Estimate:
-        frame, spreads, scale = self.plan.frame, self.spreads, np.outer(self.spreads, self.spreads)
+        plan, frame, spreads = self.plan, self.plan.frame, self.spreads
         others, polynomials = self.read(waves)
-        workers, rows, clipped, rounding = others.sum(axis=0)
-        point, curvature, settled = self.solve(polynomials[0].sum(axis=0), frame.penalty * rows)
-        rounding *= self.quantisers[0].variances[0]
+        workers, rows, clipped, reach = others.sum(axis=0).tolist()
+        point, curvature, settled = self.solve(polynomials[LOSS].sum(axis=0), frame.penalty * rows)
+        rounding = reach * self.quantisers[LOSS].variances[0]
         floor = 4 * (frame.d * rounding) ** 0.5 * spreads.max() ** 2
-        inverse = invert(curvature, floor)
-        at, level = point * spreads, level_direction(self.plan)
+        inverse, level = invert(curvature, floor), level_direction(plan)
+        gradients = self.parts[LOSS].gradients(point * spreads) * spreads
+        moves = (gradients * self.parts[LOSS].multiplicities[:, None]) @ inverse
+        noise, pull = rounding * moves.T @ moves, frame.penalty.gradient(point)
 
-        # How far rows' eta lies from where their site expanded it, as a mean square.
-        weight = max(level @ curvature @ level, 1e-300)
-        moved = (
-            max(polynomials[2].sum(axis=0) @ self.parts[2].values(at), 0) / weight if 2 in self.parts else 0.0
-        )
+        # The mean square, by curvature, of how far rows' eta lies from where their site expanded it.
+        weight, moved = max(float(level @ curvature @ level), 1e-100), 0.0
+        if DISTANCE in self.parts:
+            summed = polynomials[DISTANCE].sum(axis=0) @ self.parts[DISTANCE].values(point * spreads)
+            moved = max(float(summed), 0) / weight
 
-        gradients = self.parts[0].gradients(at) * spreads
-        weighted = gradients * self.parts[0].multiplicities[:, None]
-        noise = rounding * inverse @ weighted.T @ weighted @ inverse
-        pull = frame.penalty.gradient(point)
         uncertainty: Uncertainty | None
-        if 1 in self.parts:
-            meat = self.parts[1].curvatures(polynomials[1], at)[0] * scale - rows * np.outer(pull, pull)
-            if self.settings.degrees[1] == 2:  # residuals from a site's own fit are too small by this much
-                meat = meat + moved * weight / rows * curvature
-            approximate = bool(moved > 0.05 * (level @ meat @ level) * rows / weight**2)
+        if MEAT in self.parts:
+            meat = self._curvatures(MEAT, polynomials[MEAT], point)[0] - rows * np.outer(pull, pull)
+            approximate = False
+            if self.settings.degrees[MEAT] == 2:  # residuals from a site's own fit are too small by this much
+                missing = moved * weight / rows * curvature
+                meat, approximate = meat + missing, bool(np.trace(missing) > 0.1 * np.trace(meat))
             uncertainty = Uncertainty(
                 inverse @ meat @ inverse + noise, max(rows - frame.d, 1), None, approximate
             )
         else:
-            scores = polynomials[0] @ gradients + others[:, 1, None] * pull
-            curvatures = self.parts[0].curvatures(polynomials[0], at) * scale
-            uncertainty = sandwich(
-                scores, curvatures + others[:, 1, None, None] * frame.penalty.curvature, inverse
+            counts = others[:, 1, None]
+            scores = polynomials[LOSS] @ gradients + counts * pull
+            curvatures = (
+                self._curvatures(LOSS, polynomials[LOSS], point) + counts[..., None] * frame.penalty.curvature
             )
-            meat = scores.T @ scores
+            uncertainty, meat = sandwich(scores, curvatures, inverse), scores.T @ scores
 
-        enough = 1 in self.parts or len(others) > 4 * frame.d
-        findings = check_curvature(self.plan, curvature, meat if enough else None, floor)
-        details = {"form": "local", "degree": self.settings.degrees[0]}
+        findings = check_curvature(plan, curvature, floor)
+        if MEAT in self.parts or len(others) > 4 * frame.d:
+            findings += check_separation(plan, curvature / rows, meat / rows, floor / rows)
         if not settled and not findings:
             findings.append(Finding("no-convergence", "the workers' summed polynomials have no minimum"))
-        if rows <= frame.d:
-            findings.append(Finding("too-few-signals", f"{rows:.0f} rows cannot fit {frame.d} coefficients"))
+        if rows < 3 * frame.d:
+            findings.append(
+                Finding("too-few-signals", f"{rows:.0f} rows are too few for {frame.d} coefficients")
+            )
         if clipped:
             findings.append(Finding("clipping", f"{clipped:.0f} signals were too large; set `mean_rows`"))
+        details: dict[str, Any] = {"form": "local", "degree": self.settings.degrees[LOSS]}
         if uncertainty is not None and not findings:
             coarse = distance(frame.basis, noise, uncertainty.covariance - noise)
-            bias = self._bias(moved, weight, max(level @ meat @ level, 1e-300))
+            bias = self._bias(moved, weight, max(float(level @ meat @ level), 1e-100))
             details["excess"] = float(np.hypot(coarse, bias))
             findings += check_excess(coarse, bias, self.advice)
+            uncertainty = replace(uncertainty, approximate=uncertainty.approximate or bias > ROUGH)
         return Estimate(point, uncertainty, clipped / workers, findings, details)
+
+    def _curvatures(self, part: int, polynomials: Floats, point: Floats) -> Floats:
+        """(polynomials, d, d) in φ."""
+        return self.parts[part].curvatures(polynomials, point * self.spreads) * np.outer(
+            self.spreads, self.spreads
+        )
 
     def _bias(self, moved: float, weight: float, variance: float) -> float:
         """The first term that the expansion leaves out, in standard errors.
 
-        Higher derivatives of a loss are about as large as its curvature, over a move in eta of 1 or, where
-        eta has the response's units, of one residual.
+        Higher derivatives are taken as a fraction of the curvature over a move in eta of 1. Where eta has
+        the response's units, that move is one residual, and errors on its two sides mostly cancel.
         """
         loss = self.plan.frame.loss
         if loss.quadratic:
             return 0.0
         span = min((variance / weight) ** 0.5, loss.threshold) if loss.scaled else 1.0
         size = moved / span**2
-        left_out = size / 2 if self.settings.degrees[0] == 2 else size**2 / 4
+        left_out = (size / 4 if self.settings.degrees[LOSS] == 2 else size**2 / 8) / (3 if loss.scaled else 1)
         return float(left_out * span * weight / variance**0.5 * min(1, 3 / self.plan.frame.d) ** 0.5)
 
 

@@ -89,12 +89,12 @@ class Monomials:
         cells = np.concatenate([self._factors[:, a] * size + self._factors[:, b] for a, b in pairs])
         others = np.stack([np.delete(factors, pair, axis=1).prod(axis=1) for pair in pairs])
         flat = np.stack([np.bincount(cells, (others * own).ravel(), size**2) for own in polynomials])
-        return flat.reshape(-1, size, size)[:, :-1, :-1]
+        return np.asarray(flat, float).reshape(-1, size, size)[:, :-1, :-1]
 
     def minimise(
         self, polynomial: Floats, penalty: Quadratic, start: Floats, limit: float = np.inf
     ) -> tuple[Floats, bool]:
-        """The minimiser that descent reaches from `start` with entries within ±limit, and whether it settled."""
+        """Where descent from `start` ends, with entries within ±limit, and whether that is a minimum."""
 
         def height(point: Floats) -> float:
             return float(polynomial @ self.values(point) + penalty.value(point))

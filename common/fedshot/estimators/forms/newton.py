@@ -6,14 +6,14 @@ share of the data. Each gets the weight that balances the two.
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import cast
 
 import numpy as np
 from msgspec import Struct
 
 from fedshot.arrays import Floats, Ints
-from fedshot.diagnosis import check_curvature, check_excess
+from fedshot.diagnosis import check_curvature, check_excess, check_separation
 from fedshot.estimators import build_estimator
 from fedshot.estimators.base import Estimate, Wave
 from fedshot.estimators.forms.schedule import Scheduled, describe
@@ -24,7 +24,8 @@ from fedshot.result import Finding
 from fedshot.tally import MAX_GROUPS, Tally
 
 LONGEST_STEP = 1.5  # root mean square move in eta
-PRIOR_PRECISION = 2.0  # of a standardised coefficient; steadies the first centres, and no result
+PRIOR_PRECISION = 1.0  # of a standardised coefficient; steadies the first centres, and no result
+ROUGH = 0.25  # standard errors from the pooled fit; centres so far off also distort the curvature
 TINY = 1e-300
 
 
@@ -57,8 +58,8 @@ class NewtonWaves(Scheduled):
     def read(self, tally: Tally) -> Sums: ...
 
     @abstractmethod
-    def settings_at(self, centre: Floats, curvature: Floats, waves: Sequence[Wave]) -> Struct:
-        """The next plan's settings, given one worker's mean curvature."""
+    def settings_at(self, centre: Floats, curvature: Floats, workers: float, waves: Sequence[Wave]) -> Struct:
+        """The next plan's settings, given one worker's mean curvature and the weighted count of workers."""
 
     def recentre(self, waves: Sequence[Wave]) -> Struct:
         parts = [_read(wave.plan, wave.tally.without_groups()) for wave in waves if wave.tally.workers]
@@ -71,8 +72,8 @@ class NewtonWaves(Scheduled):
         step = np.linalg.solve(curvature, gradient + prior * self.centre)
         if not self.plan.frame.loss.quadratic:
             step /= max(1, np.linalg.norm(step * spreads) / LONGEST_STEP)
-        workers = weights @ [part.workers for part in parts]
-        return self.settings_at(self.centre - step, curvature / max(workers, 1), waves)
+        workers = max(float(weights @ [part.workers for part in parts]), 1)
+        return self.settings_at(self.centre - step, curvature / workers, workers, waves)
 
     def decode(self, waves: Sequence[Wave]) -> Estimate:
         waves = [wave for wave in waves if wave.tally.workers]
@@ -94,7 +95,8 @@ class NewtonWaves(Scheduled):
         curvatures = _by_group(parts, weights, [part.curvatures for part in parts])[present]
         uncertainty = sandwich(scores, curvatures, inverse)
 
-        findings = self.diagnose(curvature, scores.T @ scores if len(present) > 4 * frame.d else None, floor)
+        meat = scores.T @ scores if len(present) > 4 * frame.d else None
+        findings = self.diagnose(curvature, floor, meat, weights @ counts)
         weight_of = {wave.plan.wave: weight for wave, weight in zip(waves, weights.tolist(), strict=True)}
         details = {"form": self.plan.settings["form"], "waves": describe(waves, weight_of)}
         if uncertainty is not None and not findings:
@@ -103,10 +105,13 @@ class NewtonWaves(Scheduled):
             )
             coarse = distance(frame.basis, rounding, uncertainty.covariance - rounding)
             shares = counts / counts.sum()
-            random = shares @ ((1 - weights) ** 2 + weights**2 * noises) / (shares @ weights) ** 2
+            # A small wave may hold the only rows that inform a term, so what is left out is judged by curvature.
+            left_out = np.sum(inverse * _total(parts, (1 - weights) ** 2, point)[1]) / frame.d
+            random = max(left_out, 0) + shares @ (weights**2 * noises) / (shares @ weights) ** 2
             missed = float(np.sqrt(random + (counts @ (weights * biases)) ** 2 / counts.sum()))
             details["excess"] = float(np.hypot(coarse, missed))
             findings += check_excess(coarse, missed, "too few workers came in the early waves")
+            uncertainty = replace(uncertainty, approximate=missed > ROUGH and not self.plan.study.epsilon)
         clipped = weights @ [part.clipped for part in parts] / (weights @ counts)
         return Estimate(
             point,
@@ -116,8 +121,12 @@ class NewtonWaves(Scheduled):
             details,
         )
 
-    def diagnose(self, curvature: Floats, meat: Floats | None, floor: float) -> list[Finding]:
-        return check_curvature(self.plan, curvature, meat, floor)
+    def diagnose(self, curvature: Floats, floor: float, meat: Floats | None, workers: float) -> list[Finding]:
+        findings = check_curvature(self.plan, curvature, floor)
+        if meat is None:
+            return findings
+        meat = meat * self.plan.study.mean_rows  # the sums here are of means over that many rows
+        return check_separation(self.plan, curvature / workers, meat / workers, floor / workers) + findings
 
     @abstractmethod
     def remarks(self, clipped: float) -> list[Finding]:
@@ -140,16 +149,16 @@ class NewtonWaves(Scheduled):
         errors = [p.curvature_noise + p.workers * p.curvature_bias**2 / frame.d for p in parts]
         noises = squares * errors / dispersion
 
-        # The third derivative is about the curvature over a move in eta of 1, or of a few residuals.
+        # The third derivative is about half the curvature over a move in eta of 1, or of two residuals.
         biases = np.zeros(len(parts))
         if not frame.loss.quadratic:
             level = level_direction(self.plan)
             weight = max(abs(level @ typical @ level), 1e-12)
             residual = min((dispersion * self.plan.study.mean_rows) ** 0.5, frame.loss.threshold)
             span = 2 * residual if frame.loss.scaled else 1.0
-            biases = squares / (2 * span * (weight * dispersion) ** 0.5) * min(1, 3 / frame.d) ** 0.5
-        # Biases add up across waves where noises partly cancel.
-        weights = 1 / (1 + noises + len(parts) * counts * biases**2)
+            biases = squares / (4 * span * (weight * dispersion) ** 0.5) * min(1, 3 / frame.d) ** 0.5
+        # A bias is shared by all workers of a wave, and partly by the next wave.
+        weights = 1 / (1 + noises + 2 * counts * biases**2)
         return weights / max(weights.max(), TINY), noises, biases
 
 

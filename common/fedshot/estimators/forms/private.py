@@ -18,7 +18,7 @@ from fedshot.errors import InputError
 from fedshot.estimators.base import Wave, with_settings
 from fedshot.estimators.forms.factors import factor_entries, symmetric
 from fedshot.estimators.forms.newton import NewtonWaves, Sums
-from fedshot.estimators.forms.schedule import next_admit
+from fedshot.estimators.forms.schedule import latest_signals, next_admit
 from fedshot.inference import group_count
 from fedshot.marginals import row_reach, typical_curvature, z_spreads
 from fedshot.noise import Noise
@@ -135,13 +135,15 @@ class PrivateWaves(NewtonWaves):
             floor=3 * (d * noise * counts.sum()) ** 0.5 * self.spreads.max() ** 2,
         )
 
-    def settings_at(self, centre: Floats, curvature: Floats, waves: Sequence[Wave]) -> Settings:
+    def settings_at(
+        self, centre: Floats, curvature: Floats, workers: float, waves: Sequence[Wave]
+    ) -> Settings:
         settings, loss = self.settings, self.plan.frame.loss
-        latest = next(wave for wave in reversed(waves) if wave.tally.workers)
-        sums = latest.tally.sums.sum(axis=0) / 2.0**FRACTION_BITS
+        earlier, recent = latest_signals(waves)
+        sums = recent.sums[0] / 2.0**FRACTION_BITS
         # The reports are noisy, so few of them move the range little.
         change = SIZE_RANGE * sums[-1] / (sums[0] + SIZE_RANGE**2 * settings.sampler.variances[-1])
-        reach = latest.plan.settings["gradient_reach"] * 2 ** float(np.clip(change, -2, 2))
+        reach = earlier["gradient_reach"] * 2 ** float(np.clip(change, -2, 2))
         if not loss.scaled:  # these slopes are skewed, so a narrower range would bias them
             first = settings.full_weight * _slope_reach(self.plan, settings.row_curvature)
             reach = max(reach, first * min(1, (4 / self.plan.study.mean_rows) ** 0.5))
@@ -152,7 +154,7 @@ class PrivateWaves(NewtonWaves):
             informed=sum(wave.tally.workers for wave in waves),
         )
 
-    def diagnose(self, curvature: Floats, meat: Floats | None, floor: float) -> list[Finding]:
+    def diagnose(self, curvature: Floats, floor: float, meat: Floats | None, workers: float) -> list[Finding]:
         if np.linalg.eigvalsh(curvature)[0] > floor:
             return []
         message = (
@@ -162,8 +164,8 @@ class PrivateWaves(NewtonWaves):
 
     def remarks(self, clipped: float) -> list[Finding]:
         message = (
-            f"workers count equally, and rows with a column beyond {self.settings.full_weight:g} spreads count less; "
-            "where the model is not exactly right, this estimates a weighted fit and not the pooled one"
+            f"workers count equally, and rows with a column beyond {self.settings.full_weight:g} spreads count "
+            "less; where the model is not exactly right, this estimates a weighted fit and not the pooled one"
         )
         return [Finding("weighted", message, fatal=False)]
 

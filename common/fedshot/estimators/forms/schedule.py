@@ -16,10 +16,12 @@ from fedshot import limits
 from fedshot.estimators.base import Estimator, Wave, with_settings
 from fedshot.plan import Plan
 from fedshot.study import Study
+from fedshot.tally import Tally
 
 SMALLEST_WAVE = 5  # so that a published centre does not give one worker away
 FIRST_SHARE = 0.002  # of a fleet; the first waves are mostly spent on finding the answer
-GROWTH = 1.6
+EARLY_GROWTH, GROWTH = 1.3, 1.7
+EARLY = 2000  # workers; until then the centre still moves far, so waves stay small
 LATE_GROWTH = 1.25  # once everyone is admitted
 
 
@@ -29,10 +31,17 @@ def smallest_wave(study: Study) -> int:
 
 def next_admit(study: Study, admit: float) -> float:
     workers = study.workers or 1
-    admit = max(
-        admit + smallest_wave(study) / workers, 0 if study.has_sites else max(admit * GROWTH, FIRST_SHARE)
-    )
+    grown = max(admit * (EARLY_GROWTH if admit * workers < EARLY else GROWTH), FIRST_SHARE)
+    admit = max(admit + smallest_wave(study) / workers, 0 if study.has_sites else grown)
     return 1.0 if (1 - admit) * workers < smallest_wave(study) / 2 else admit
+
+
+def latest_signals(waves: Sequence[Wave]) -> tuple[dict[str, Any], Tally]:
+    """The latest settings that have been answered, and all answers to them, without groups."""
+    settings = next(wave.plan.settings for wave in reversed(waves) if wave.tally.workers)
+    return settings, Tally.merge(
+        wave.tally.without_groups() for wave in waves if wave.plan.settings == settings
+    )
 
 
 def describe(waves: Sequence[Wave], weights: dict[int, float]) -> list[dict[str, Any]]:

@@ -1,0 +1,79 @@
+"""Made-up tables with known coefficients, and studies rehearsed on them without a file in between."""
+
+import msgspec
+import numpy as np
+
+from fedshot.decoding import decode_result
+from fedshot.model import Factor, Model, Term
+from fedshot.planning import first_plan
+from fedshot.pooled import pooled_fit
+from fedshot.rehearsal import rehearse
+from fedshot.rows import Rows
+from fedshot.study import Column, Study
+
+FAMILIES = ["linear", "logistic", "poisson", "huber"]
+LABELS = {
+    "linear": Column(range=(-15, 15), centre=0.3, spread=1.2),
+    "huber": Column(range=(-500, 500), centre=0.3, spread=1.8),
+    "logistic": Column(range=(0, 1), centre=0.57, spread=0.5),
+    "poisson": Column(range=(0, 200), centre=1.6, spread=1.7),
+}
+
+
+def truth(d):
+    return np.array([0.3, *(0.6 * (-1) ** np.arange(d - 1) / np.sqrt(d - 1))])
+
+
+def made_up_plan(family, workers, d=3, n=1, **keys):
+    names = [f"x{j}" for j in range(1, d)]
+    columns = {name: Column(range=(-6, 6), centre=0, spread=1) for name in names} | {"y": LABELS[family]}
+    fields = {"workers": workers, "mean_rows": n, "max_rows": n, "columns": columns, "family": family} | keys
+    study = Study(formula="y ~ " + " + ".join(names), **fields)
+    terms = (Term("Intercept", ()), *(Term(name, (Factor(name, name),)) for name in names))
+    return first_plan(study, Model(Factor("y", "y"), terms))
+
+
+def made_up_rows(family, workers, seed, d=3, n=1):
+    rng = np.random.default_rng(seed)
+    x = rng.standard_normal((workers * n, d))
+    x[:, 0] = 1
+    eta = x @ truth(d)
+    y = {
+        "linear": lambda: eta + rng.standard_normal(len(eta)) * (0.6 + 0.5 * np.abs(x[:, 1])),
+        "huber": lambda: eta + rng.standard_t(3, len(eta)),
+        "logistic": lambda: 1.0 * (rng.random(len(eta)) < 1 / (1 + np.exp(-eta))),
+        "poisson": lambda: 1.0 * rng.poisson(np.exp(eta)),
+    }[family]()
+    return Rows(x, y, np.full(workers, n))
+
+
+def keys_of(rows, seed=0):
+    """Stand-ins for the hashes of ids. Other keys give other noise."""
+    return np.random.default_rng([seed, 1]).integers(0, 2**64, len(rows.counts), np.uint64)
+
+
+def fitted(plan, rows, seed=0):
+    return decode_result(rehearse(plan, rows, keys_of(rows, seed)))
+
+
+def numbers(named):
+    return np.array(list(named.values()))
+
+
+def distance(result, plan, rows):
+    """The root mean square distance from the pooled fit, in its standard errors."""
+    coefficients, errors = pooled_fit(plan, rows)
+    return np.sqrt(np.mean(((numbers(result.estimate) - coefficients) / errors) ** 2))
+
+
+def covers(result, coefficients):
+    low, high = numbers(result.interval).T
+    return (low <= coefficients) & (coefficients <= high)
+
+
+def kinds(result, fatal=True):
+    return {finding.kind for finding in result.findings if finding.fatal == fatal}
+
+
+def replaced(struct, **changes):
+    return msgspec.structs.replace(struct, **changes)

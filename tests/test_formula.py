@@ -19,6 +19,9 @@ TABLE = pd.DataFrame(
         "dose": rng.choice([0.5, 2.0, 10.0], ROWS),
         "flag": rng.random(ROWS) < 0.4,
         "grade": pd.Categorical(rng.choice(["low", "mid", "high"], ROWS), ["low", "mid", "high"]),
+        "band": pd.cut(rng.uniform(0, 30, ROWS), [0, 5, 10, 30]),
+        "same": "k",
+        "Intercept": 1,
         "my col": rng.normal(size=ROWS),
     }
 )
@@ -71,6 +74,10 @@ def test_backticks_dotted_names_and_an_offset():
     np.testing.assert_allclose(rows.offset, np.log(TABLE.dose))
 
 
+def test_intervals_from_pandas_keep_their_order():
+    assert design("y ~ band")[0] == ["Intercept", "band[T.(5, 10]]", "band[T.(10, 30]]"]
+
+
 def test_the_response_may_be_one_level_of_a_category():
     _, rows = design("I(a == 'Z') ~ x", family="logistic")
     np.testing.assert_array_equal(rows.y, TABLE.a == "Z")
@@ -93,6 +100,10 @@ def test_a_formula_is_never_evaluated(tmp_path):
         ("y + x ~ w", "one numeric column"),
         ("y ~ y + x", "both sides"),
         ("y ~ .", "name its columns"),
+        ("y ~ x + x**2", r"write a power of a column as I\(x\*\*2\)"),
+        ("a ~ x", r"for a yes/no outcome, write I\(a == "),
+        ("y ~ Intercept", "2 coefficients would be called 'Intercept'"),
+        ("y ~ same", "only the level 'k'"),
         ("y ~ scale(x)", r"cannot use scale\(x\)"),
         ("y ~ log(sqrt(x))", "cannot use"),
         ("y ~ I(x**9)", "cannot use"),

@@ -15,7 +15,7 @@ from fedshot.losses.huber import Huber
 from fedshot.study import Study
 from fedshot.study_file import make_study
 from fedshot.syntax import Variable, parse_formula
-from fedshot.table import Source, read_table
+from fedshot.table import Source, Table, read_table
 from fedshot.table.cells import level_key, loosely
 from fedshot.table.usable import UsableRows, is_yes_no
 
@@ -41,6 +41,8 @@ def draft(source: Source, formula: str, keys: dict[str, Any]) -> tuple[Study, Us
     categories = [v for v in variables if v.category or v.equals is not None]
     table = read_table(source, [v.column for v in variables], [*(v.column for v in categories), *grouping])
     categories += [v for v in parsed.predictors if v.key == v.column and table.holds_categories(v.column)]
+    if parsed.response not in categories:
+        _require_numeric_response(table, parsed.response.column)
     numeric = [v for v in variables if v not in categories]
     usable = UsableRows(table, [v.column for v in numeric], [*(v.column for v in categories), *grouping])
     usable.require_rows()
@@ -72,6 +74,16 @@ def draft(source: Source, formula: str, keys: dict[str, Any]) -> tuple[Study, Us
             f"{loss.threshold * (facts[parsed.response.key].get('spread') or 1):.4g}"
         )
     return make_study(drafted, keys), usable
+
+
+def _require_numeric_response(table: Table, column: str) -> None:
+    try:
+        table.numbers(column)
+    except InputError as error:
+        if not table.holds_categories(column):
+            raise
+        level = table.labels(column).texts[0][:60]
+        raise InputError(f"{error}; for a yes/no outcome, write I({column} == {level!r}) ~ ...") from None
 
 
 def _numeric_facts(values: Floats) -> dict[str, Any]:

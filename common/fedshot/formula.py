@@ -1,6 +1,7 @@
 """[analyst] A study's formula to a model, with the coefficients named and ordered as statsmodels has them."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import combinations, product
 
@@ -34,8 +35,9 @@ def parse_model(study: Study) -> Model:
                 if len(terms) + math.prod(map(len, choices)) > limits.MAX_COEFFICIENTS:
                     raise _too_many(variables)
                 terms += _expand(choices)
-    if not terms:
-        raise InputError(f"the formula {study.formula!r} has no terms")
+    for name, count in Counter(term.name for term in terms).items():
+        if count > 1:
+            raise InputError(f"{count} coefficients would be called {name!r}; rename the column")
     offset = _factor(study, formula.offset) if formula.offset else None
     return Model(_factor(study, formula.response), tuple(terms), offset)
 
@@ -91,6 +93,8 @@ def _choices(study: Study, variable: Variable, full: bool | None) -> list[tuple[
                 f"{variable.name} must list each of the study's levels once: {', '.join(levels)}"
             )
         levels = ordered
+    if len(levels) == 1 and not full:
+        raise InputError(f"{variable.name} has only the level {levels[0]!r}; list others, or remove the term")
     reference = levels[0] if variable.reference is None else _find_level(variable, levels, variable.reference)
     return [
         (

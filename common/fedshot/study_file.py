@@ -175,5 +175,7 @@ def _check_study(study: Study) -> None:
             raise InputError("give box or radius, and not both")
     if study.max_rows is not None and study.max_rows < study.mean_rows:
         raise InputError(f"max_rows, {study.max_rows}, is below mean_rows, {study.mean_rows:g}")
+    if study.threshold is not None and study.family in ("linear", "logistic", "poisson"):
+        raise InputError(f"threshold has no effect on the {study.family} family; it is huber's")
     if study.delta and study.epsilon is None:
         raise InputError("delta has no effect without epsilon")

@@ -95,6 +95,8 @@ def _most_products(node: Any) -> float:
         power = str(node.args[1])
         if not power.isdecimal() or not int(power):
             raise ValueError("a power must be a whole number, 1 or more")
+        if not isinstance(node.args[0], ASTNode):  # which formulas take for the column itself
+            raise ValueError(f"write a power of a column as I({node.args[0]}**{power})")
         size = max(sizes[0], 2) ** min(int(power), 20)
     elif symbol == "*":
         size = math.prod(size + 1 for size in sizes) - 1
@@ -138,7 +140,7 @@ def _variable(factor: Any, formula: str) -> Variable:
     try:
         source = re.sub(r"`([^`]*)`", lambda quoted: f"Q({quoted[1]!r})", factor.expr)
         return _expression(name, ast.parse(source, mode="eval").body)
-    except (SyntaxError, ValueError):
+    except (SyntaxError, ValueError, TypeError):
         hint = "give an offset with the study's `offset` key" if name.startswith("offset(") else ALLOWED
         raise InputError(f"cannot use {name} in a formula: {hint}") from None
 

@@ -49,7 +49,7 @@ def read_frame(name: str, frame: Any, wanted: list[str], as_text: Collection[str
         header = list(frame)
     elif hasattr(frame, "column_names"):
         header = frame.column_names
-    elif hasattr(frame, "columns"):
+    elif hasattr(frame, "__arrow_c_stream__") and hasattr(frame, "columns"):
         header = list(frame.columns)
     else:
         raise InputError(f"expected a path, a data frame or a dict of arrays, and got {type(frame).__name__}")
@@ -58,6 +58,10 @@ def read_frame(name: str, frame: Any, wanted: list[str], as_text: Collection[str
     for column, position in find_columns(name, [str(title) for title in header], wanted).items():
         cells = frame[header[position]]
         is_pandas = hasattr(cells, "iloc")
+        if (
+            is_pandas and cells.dtype == "category"
+        ):  # its levels may be intervals, which Arrow would take apart
+            cells = cells.cat.rename_categories(str)
         try:
             streams = hasattr(cells, "__arrow_c_stream__") and not is_pandas
             array = pa.chunked_array(cells) if streams else _to_arrow(cells)

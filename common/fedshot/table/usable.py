@@ -90,9 +90,7 @@ class UsableRows:
         if (codes < 0).any():
             row = codes.argmin()
             text = labels.texts[labels.codes[row]]
-            raise self.error(
-                column, row, f"the study does not list this {unknown('level', text[:60], levels)}"
-            )
+            raise self.error(column, row, str(unknown("level", text[:60], levels)))
         return codes
 
     def workers(self, column: str) -> tuple[Ints, Ids]:

@@ -9,6 +9,7 @@ from fedshot.losses import Loss
 
 NEWTON_STEPS = 100
 HALVINGS = 40
+ROWS_AT_ONCE = 2048
 LIGHT_PENALTY = 1e-4  # gives a worker with fewer rows than coefficients one minimiser
 FEW_COLUMNS = 6  # up to here, a loop over columns beats numpy's product of many tiny matrices
 
@@ -91,8 +92,11 @@ class Objectives:
         return np.asarray((slopes[:, None, :] @ self.z)[:, 0] / self.n)
 
     def curvature(self, points: Floats) -> Floats:
-        weights = self.loss.curvature(self.eta(points), self.y)
-        return np.asarray((self.z * weights[..., None]).mT @ self.z / self.n)
+        weights, total = self.loss.curvature(self.eta(points), self.y), np.zeros(())
+        for first in range(0, self.n, ROWS_AT_ONCE):  # a weighted copy of a large site would leave the cache
+            z = self.z[:, first : first + ROWS_AT_ONCE]
+            total = total + (z * weights[:, first : first + ROWS_AT_ONCE, None]).mT @ z
+        return np.asarray(total / self.n)
 
     def own_minimisers(self, penalty: Quadratic) -> Floats:
         """The paper's θⁱ: (k, d) points of the search box."""

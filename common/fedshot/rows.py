@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -32,7 +33,7 @@ class Rows:
 
     def select(self, workers: Ints) -> "Rows":
         counts = self.counts[workers]
-        shift = self._starts()[workers] - (np.cumsum(counts) - counts)
+        shift = self._starts[workers] - (np.cumsum(counts) - counts)
         index = np.repeat(shift, counts) + np.arange(counts.sum())
         return Rows(self.x[index], self.y[index], counts, None if self.offset is None else self.offset[index])
 
@@ -44,7 +45,7 @@ class Rows:
         if len(self.counts) == 1:
             yield np.zeros(1, np.int64), self.pooled()  # no copy of a large site
             return
-        starts = self._starts()
+        starts = self._starts
         order = np.argsort(self.counts, kind="stable")
         for alike in np.split(order, np.flatnonzero(np.diff(self.counts[order])) + 1):
             for first in range(0, len(alike), most_workers):
@@ -53,5 +54,6 @@ class Rows:
                 offset = None if self.offset is None else self.offset[index]
                 yield workers, Batch(self.x.take(index, axis=0), self.y[index], offset)
 
+    @cached_property
     def _starts(self) -> Ints:
         return np.cumsum(self.counts) - self.counts

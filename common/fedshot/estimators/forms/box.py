@@ -35,7 +35,7 @@ FRACTION_BITS = 30
 STAND_IN_ROWS = 2000
 # Without a declared box, the answer is seldom near the edge of the default one, so nodes gather inside it.
 NODE_SPREAD = 0.3
-PRIVATE_REACH = 5.0
+PRIVATE_REACH = 7.0  # in root mean squares of each coefficient
 
 
 class Basis:
@@ -114,7 +114,7 @@ class BoxPolynomial(Estimator):
         for degree in range(2, HIGHEST_DEGREE + 1, 2):
             basis = Basis(_nodes(draft, 4 * monomial_count(d, degree) // d, seed=0), degree)
             error = np.sqrt((basis.error(stand_in, checks) ** 2).mean())
-            if error < (1.0 if study.epsilon else 0.15) * spread or monomial_count(d, degree + 2) - 1 > most:
+            if error < (3.0 if study.epsilon else 0.15) * spread or monomial_count(d, degree + 2) - 1 > most:
                 break
 
         sizes = np.sqrt((basis.fit(stand_in) ** 2).mean(axis=0))

@@ -190,5 +190,7 @@ class FleetWaves(NewtonWaves):
     def remarks(self, clipped: float) -> list[Finding]:
         if self.plan.study.faulty or clipped < 0.5:
             return []
-        message = f"{clipped:.0f} signals were thousands of times the usual size; if workers may be faulty, set `faulty`"
+        message = (
+            f"{clipped:.0f} signals were thousands of times the usual size; to expect this, set `faulty`"
+        )
         return [Finding("clipping", message)]

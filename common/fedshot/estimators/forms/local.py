@@ -9,7 +9,6 @@ and summed over rows, it becomes a polynomial in φ. Up to three are sent:
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 from math import comb
 from typing import Annotated, Any, Literal
 
@@ -43,7 +42,7 @@ LARGEST_SUM = 2.0**40
 NODES = 0.35 * np.cos(np.pi * (np.arange(4) + 0.5) / 4)  # moves in eta at which a quartic matches the slope
 FIT_CUBIC = np.linalg.inv(np.vander(NODES, increasing=True))
 LOSS, MEAT, DISTANCE = range(3)
-ROUGH = 0.15  # standard errors from the pooled fit; expansions so far off also distort the meat
+ROUGH = 0.01  # mean square move in eta, past which the meat of a loss that is not quadratic is approximate
 
 
 class Settings(Struct, frozen=True, tag_field="form", tag="local", forbid_unknown_fields=True):
@@ -197,10 +196,11 @@ class LocalPolynomial(Estimator):
         uncertainty: Uncertainty | None
         if MEAT in self.parts:
             meat = self._curvatures(MEAT, polynomials[MEAT], point)[0] - rows * np.outer(pull, pull)
-            approximate = False
+            approximate = not frame.loss.quadratic and moved > ROUGH
             if self.settings.degrees[MEAT] == 2:  # residuals from a site's own fit are too small by this much
                 missing = moved * weight / rows * curvature
-                meat, approximate = meat + missing, bool(np.trace(missing) > 0.1 * np.trace(meat))
+                approximate |= bool(np.trace(missing) > 0.1 * np.trace(meat))
+                meat = meat + missing
             uncertainty = Uncertainty(
                 inverse @ meat @ inverse + noise, max(rows - frame.d, 1), None, approximate
             )
@@ -229,7 +229,6 @@ class LocalPolynomial(Estimator):
             bias = self._bias(moved, weight, max(float(level @ meat @ level), 1e-100))
             details["excess"] = float(np.hypot(coarse, bias))
             findings += check_excess(coarse, bias, self.advice)
-            uncertainty = replace(uncertainty, approximate=uncertainty.approximate or bias > ROUGH)
         return Estimate(point, uncertainty, clipped / workers, findings, details)
 
     def _curvatures(self, part: int, polynomials: Floats, point: Floats) -> Floats:
@@ -241,15 +240,17 @@ class LocalPolynomial(Estimator):
     def _bias(self, moved: float, weight: float, variance: float) -> float:
         """The first term that the expansion leaves out, in standard errors.
 
-        Higher derivatives are taken as a fraction of the curvature over a move in eta of 1. Where eta has
-        the response's units, that move is one residual, and errors on its two sides mostly cancel.
+        Over a move in eta of 1, higher derivatives equal the curvature for counts, and are less where the
+        slope levels off. Where eta has the response's units, the move is one residual, and errors on its
+        two sides mostly cancel.
         """
         loss = self.plan.frame.loss
         if loss.quadratic:
             return 0.0
         span = min((variance / weight) ** 0.5, loss.threshold) if loss.scaled else 1.0
         size = moved / span**2
-        left_out = (size / 4 if self.settings.degrees[LOSS] == 2 else size**2 / 8) / (3 if loss.scaled else 1)
+        fraction = 1 / 6 if loss.scaled else 1 / 2 if loss.steepest else 1
+        left_out = fraction * (size / 2 if self.settings.degrees[LOSS] == 2 else size**2 / 4)
         return float(left_out * span * weight / variance**0.5 * min(1, 3 / self.plan.frame.d) ** 0.5)
 
 

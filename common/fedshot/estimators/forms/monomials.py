@@ -8,9 +8,8 @@ import numpy as np
 
 from fedshot.arrays import Floats, Ints
 from fedshot.inference import invert
-from fedshot.objective import Quadratic
+from fedshot.objective import ROWS_AT_ONCE, Quadratic
 
-ROWS_AT_ONCE = 4096
 NEWTON_STEPS = 200
 
 
@@ -58,7 +57,7 @@ class Monomials:
         for first in range(0, len(u), ROWS_AT_ONCE):
             rows = slice(first, first + ROWS_AT_ONCE)
             columns = np.ascontiguousarray(u[rows].T)
-            powers = [columns[half].prod(axis=1) for half in halves]
+            powers = [columns if half.shape[1] == 1 else columns[half].prod(axis=1) for half in halves]
             for k, total in enumerate(totals):
                 total += (powers[k // 2] * weights[k, rows]) @ powers[k - k // 2].T
         parts = zip(totals, self._by_degree, strict=True)

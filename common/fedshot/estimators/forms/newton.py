@@ -105,7 +105,7 @@ class NewtonWaves(Scheduled):
             )
             coarse = distance(frame.basis, rounding, uncertainty.covariance - rounding)
             shares = counts / counts.sum()
-            # A small wave may hold the only rows that inform a term, so what is left out is judged by curvature.
+            # A small wave may hold the only rows that inform a term, so its loss is judged by curvature.
             left_out = np.sum(inverse * _total(parts, (1 - weights) ** 2, point)[1]) / frame.d
             random = max(left_out, 0) + shares @ (weights**2 * noises) / (shares @ weights) ** 2
             missed = float(np.sqrt(random + (counts @ (weights * biases)) ** 2 / counts.sum()))

@@ -31,6 +31,7 @@ from fedshot.tally import Tally, fixed_point
 MOST_COEFFICIENTS = 32
 # A row has full weight while its standardised columns are within this. Weights would move a ridge fit.
 FULL_WEIGHT, FULL_WEIGHT_RIDGE = 1.5, 4.0
+CURVATURE_REPORTS = 2000
 SIZE_SHARE = 0.04  # of signals report how large the gradient is, so that the next plan's range fits it
 USUAL_SIZE, SIZE_RANGE = -3.5, 4.0  # log₂ of a gradient's entries over their range: its aim, and ± its range
 FRACTION_BITS = 24
@@ -48,8 +49,6 @@ class Settings(Struct, frozen=True, tag_field="form", tag="private", forbid_unkn
 
 
 class PrivateWaves(NewtonWaves):
-    curvature_share = 0.15
-
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan)
         d = plan.frame.d
@@ -67,17 +66,23 @@ class PrivateWaves(NewtonWaves):
 
     @classmethod
     def design(cls, draft: Plan) -> Plan:
-        return with_settings(draft, cls.first_settings(draft), admit=next_admit(draft.study, 0))
+        # The curvature needs only enough reports to be known to about a tenth; the gradient gets the rest.
+        d, study = draft.frame.d, draft.study
+        noise = Sampler.fitted(np.ones(1), draft.bits, study.epsilon or 1).variances[0]
+        share = np.clip(
+            CURVATURE_REPORTS * noise * d * factor_entries(d, d) / (study.workers or 1), 0.05, 0.5
+        )
+        return with_settings(draft, cls.first_settings(draft, share), admit=next_admit(study, 0))
 
     @classmethod
-    def first_settings(cls, draft: Plan) -> Settings:
+    def first_settings(cls, draft: Plan, curvature_share: float) -> Settings:
         study, loss, d = draft.study, draft.frame.loss, draft.frame.d
         if d > MOST_COEFFICIENTS:
             raise InputError(f"`epsilon` is limited to {MOST_COEFFICIENTS} coefficients; this model has {d}")
         assert study.epsilon is not None
         shares = [
-            (1 - cls.curvature_share - SIZE_SHARE, d),
-            (cls.curvature_share, factor_entries(d, d)),
+            (1 - curvature_share - SIZE_SHARE, d),
+            (curvature_share, factor_entries(d, d)),
             (SIZE_SHARE, 1),
         ]
         chances = np.concatenate([np.full(count, share / count) for share, count in shares])
@@ -89,9 +94,9 @@ class PrivateWaves(NewtonWaves):
             else 2 * typical
         )
         reach = full * _slope_reach(draft, typical)
-        return Settings(
-            [0.0] * d, z_spreads(draft).tolist(), full, typical, reach, full**2 * sharpest, sampler
-        )
+        # A mean of several rows stays well inside the bound on one.
+        curvature_reach = full**2 * sharpest * min(1, 0.4 + study.mean_rows**-0.5)
+        return Settings([0.0] * d, z_spreads(draft).tolist(), full, typical, reach, curvature_reach, sampler)
 
     def encode(self, objectives: Objectives, public: Noise) -> Ints:
         settings, loss, d = self.settings, objectives.loss, self.plan.frame.d
@@ -132,7 +137,7 @@ class PrivateWaves(NewtonWaves):
             rounding=np.zeros((d, d)),  # the noise is what the study asked for
             curvature_noise=noise / settings.row_curvature**2,
             curvature_bias=0.0,
-            floor=3 * (d * noise * counts.sum()) ** 0.5 * self.spreads.max() ** 2,
+            floor=2.5 * (d * noise * counts.sum()) ** 0.5 * self.spreads.max() ** 2,
         )
 
     def settings_at(
@@ -164,8 +169,8 @@ class PrivateWaves(NewtonWaves):
 
     def remarks(self, clipped: float) -> list[Finding]:
         message = (
-            f"workers count equally, and rows with a column beyond {self.settings.full_weight:g} spreads count "
-            "less; where the model is not exactly right, this estimates a weighted fit and not the pooled one"
+            f"workers count equally, and rows with a column past {self.settings.full_weight:g} spreads less; "
+            "where the model is not exactly right, this estimates a weighted fit and not the pooled one"
         )
         return [Finding("weighted", message, fatal=False)]
 
@@ -174,11 +179,10 @@ class PrivateQuadratic(PrivateWaves):
     """Squared loss with one plan: its quadratic is the same around any centre."""
 
     name = "surrogate"
-    curvature_share = 0.4
 
     @classmethod
     def design(cls, draft: Plan) -> Plan:
-        return with_settings(draft, cls.first_settings(draft))
+        return with_settings(draft, cls.first_settings(draft, 0.4))
 
     def due(self, counts: Sequence[int], quiet: float) -> bool:
         return False

@@ -211,8 +211,9 @@ def scale(folder):
             assert client.result().workers == workers
             totals.append(seconds + cpu(process))
             print(
-                f"{workers:,} workers to a result in {time.perf_counter() - started:.1f} s: relay {seconds:.1f} "
-                f"CPU s, {megabytes:.0f} MB; aggregator {cpu(process):.1f} CPU s, {peak_megabytes(process):.0f} MB"
+                f"{workers:,} workers to a result in {time.perf_counter() - started:.1f} s: "
+                f"relay {seconds:.1f} CPU s, {megabytes:.0f} MB; "
+                f"aggregator {cpu(process):.1f} CPU s, {peak_megabytes(process):.0f} MB"
             )
     print(f"Ten times the workers cost {totals[1] / totals[0]:.1f} times the CPU (target 12)")
 

@@ -19,7 +19,8 @@ DEFAULT_ADDRESS = "127.0.0.1:50051"
 
 CHANNEL_OPTIONS = (
     ("grpc.max_receive_message_length", limits.MAX_MESSAGE_BYTES),
-    # No bandwidth probes and no offer of compression: together a fifth of a worker's uplink.
+    # No bandwidth probes, and no offer of compression or binary headers: a fifth of a worker's uplink.
+    ("grpc.http2.true_binary", 0),
     ("grpc.http2.bdp_probe", 0),
     ("grpc.compression_enabled_algorithms_bitset", 1),
 )

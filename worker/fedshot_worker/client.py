@@ -136,9 +136,7 @@ class Client:
                 cleanup.callback(lambda: [call.cancel() for _, call in calls])
                 for position in range(outcomes.index(0), len(signals)):
                     metadata = self.endpoint.metadata("worker", signals[position].worker.encode())
-                    calls.append(
-                        (position, self._stub.Submit.future(requests[position], CALL_SECONDS, metadata))
-                    )
+                    calls.append((position, self._stub.Submit.future(requests[position], metadata=metadata)))
                     # While the aggregator is away, one call is enough to look for it.
                     if len(calls) >= CALLS_IN_FLIGHT or self._failing_since is not None:
                         settle_oldest()
@@ -187,9 +185,20 @@ class Client:
         return f"cannot reach the aggregator at {address} after {self.endpoint.timeout:g} s: {cause}"
 
 
+class _Unanswered(grpc.RpcError):
+    def code(self) -> StatusCode:
+        return StatusCode.DEADLINE_EXCEEDED
+
+    def details(self) -> str:
+        return "no answer"
+
+
 def _outcome(call: "grpc.Future[pb.SubmitResponse]") -> int:
     try:
-        outcome = call.result().outcome
+        outcome = call.result(CALL_SECONDS).outcome  # a deadline in the call would take 17 bytes of uplink
+    except grpc.FutureTimeoutError:
+        call.cancel()
+        raise _Unanswered from None
     except grpc.RpcError as error:
         refusal = REFUSALS.get((error.details() or "").partition(":")[0])
         if refusal is None:

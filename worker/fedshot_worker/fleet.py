@@ -15,7 +15,7 @@ from fedshot.wire import DEFAULT_ADDRESS, checked_id
 from fedshot_worker.client import Advance, Client, ignore_progress
 from fedshot_worker.consent import Consent
 from fedshot_worker.endpoint import Endpoint, as_endpoint
-from fedshot_worker.job import Job
+from fedshot_worker.job import Job, plan_arithmetic
 from fedshot_worker.receipt import Receipt
 from fedshot_worker.single import Signal, within_budget
 
@@ -55,7 +55,8 @@ class Fleet:
         else:
             self.plan, run = require_only_plan(plan if isinstance(plan, Plan) else read_plan(plan)), 0
         consent.check(self.plan)
-        build_estimator(self.plan)
+        with plan_arithmetic():
+            build_estimator(self.plan)
 
         if only_id is None and worker_column is None and self.plan.study.worker_column is not None:
             worker_column = self.plan.study.worker_column

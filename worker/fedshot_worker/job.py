@@ -1,14 +1,14 @@
 """The work of one process: encode, save and send the signals of some workers, plan by plan."""
 
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from fedshot.arrays import Ids, Ints
-from fedshot.errors import FedshotError
+from fedshot.errors import FedshotError, InputError
 from fedshot.estimators import build_estimator
 from fedshot.noise import worker_keys
 from fedshot.plan import Plan
@@ -75,11 +75,13 @@ class Job:
                     closed = turns[next_in_turn] >= plan.admit
                     admitted = waiting if closed else waiting[turns[waiting] < plan.admit]
 
-                estimator = build_estimator(plan)  # checks the signal's length against the budget
+                with plan_arithmetic():
+                    estimator = build_estimator(plan)  # checks the signal's length against the budget
                 size = batch_size(estimator.layout.bytes)
                 for start in range(0, len(admitted), size):
                     part = admitted[start : start + size]
-                    payloads = encode_rows(estimator, self._rows_of(part), keys[part]).tobytes()
+                    with plan_arithmetic():
+                        payloads = encode_rows(estimator, self._rows_of(part), keys[part]).tobytes()
                     signals = Signals(
                         plan.fingerprint, estimator.layout.bits, self.ids[part].tolist(), payloads
                     )
@@ -89,6 +91,15 @@ class Job:
 
     def _rows_of(self, workers: Ints) -> Rows:
         return self.rows if len(workers) == len(self.ids) else self.rows.select(workers)
+
+
+@contextmanager
+def plan_arithmetic() -> Iterator[None]:
+    """A plan comes from the network, and numbers that are each in range can still overflow together."""
+    try:
+        yield
+    except (ArithmeticError, np.linalg.LinAlgError) as error:
+        raise InputError(f"no signal can be computed from this plan's numbers: {error}") from None
 
 
 def _terms(plan: Plan) -> object:

@@ -22,7 +22,7 @@ STUDIES = [
 
 
 def extreme_codes(estimator, rng, count):
-    """Codes at the ends or the middle of each field, with every size of exponent. Worst cases are among these."""
+    """Codes at the ends or the middle of each field, with every exponent. Worst cases are among these."""
     sizes = estimator.layout.sizes
     codes = rng.choice([0, 0.5, 1], (count, len(sizes)), p=[0.4, 0.2, 0.4]) * (sizes - 1)
     codes = np.where(sizes <= 16, rng.integers(0, sizes, codes.shape), codes).astype(np.int64)

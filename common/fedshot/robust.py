@@ -10,12 +10,12 @@ from fedshot.estimators.base import Estimate, Estimator, Wave
 from fedshot.result import Finding
 
 OUTLYING = 6.0  # robust spreads from the median group
-ROUNDS = 4
+ROUNDS = MOST_SUSPECTS = 3
 SMALLEST_JUDGED = 200  # groups; among fewer, honest ones move an estimate as far as the limits below
-# How far the estimate may move when one group is left out, in the standard errors of the fit without it.
-SUSPECT, NOTABLE, LARGEST = 0.5, 0.9, 1.5  # any one coefficient
-LARGEST_OVERALL = 0.7  # root mean square over coefficients
-LARGE_FLEET = 100_000  # in a smaller one an honest outlier weighs more, so those two limits widen
+# How far a coefficient may move when one group is left out, in the standard errors of the fit without it.
+SUSPECT, LARGEST = 0.5, 0.9
+# In a smaller fleet an honest outlier weighs more. Its move is still reported, but is fatal only further out.
+LARGE_FLEET, WIDEST = 100_000, 3.0
 
 
 def decode_guarded(estimator: Estimator, waves: Sequence[Wave]) -> Estimate:
@@ -41,27 +41,20 @@ def _influence(estimator: Estimator, waves: Sequence[Wave], estimate: Estimate) 
     shifts, plan = _shifts(estimator, estimate), estimator.plan
     if shifts is None:
         return []
-    shares = shifts**2 / np.maximum((shifts**2).sum(axis=0), 1e-300)
-    worst = np.zeros(plan.frame.d)
-    for group in {shares.sum(axis=1).argmax(), shares.max(axis=1).argmax()}:
-        if shares[group].max() < SUSPECT**2 / (1 + SUSPECT**2):
-            continue
+    shares = (shifts**2 / np.maximum((shifts**2).sum(axis=0), 1e-300)).max(axis=1)
+    suspects = np.argsort(-shares)[:MOST_SUSPECTS]
+    moves = np.zeros(plan.frame.d)
+    for group in suspects[shares[suspects] > SUSPECT**2 / (1 + SUSPECT**2)]:
         rest = estimator.decode(_without(waves, np.arange(len(shifts)) == group))
         if rest.uncertainty is not None:
-            errors = np.maximum(rest.uncertainty.std_errors(plan.frame.basis), 1e-300)
-            moves = np.abs(plan.frame.basis @ (rest.point - estimate.point)) / errors
-            worst = max(worst, np.minimum(moves, 1e99), key=_severity)
-    workers = sum(wave.tally.workers for wave in waves)
-    fatal = _severity(worst) >= max(1, LARGE_FLEET / workers) ** 0.25
-    if worst.max() < NOTABLE and not fatal:
+            errors = np.maximum(rest.uncertainty.std_errors(plan.frame.basis), 1e-100)
+            moves = np.maximum(moves, np.abs(plan.frame.basis @ (rest.point - estimate.point)) / errors)
+    if moves.max() < LARGEST:
         return []
-    name = plan.model.names[worst.argmax()]
-    message = f"one worker, or a few, moves {name} by {worst.max():.2g} standard errors"
-    return [Finding("influence", f"{message}: an outlier or a faulty device", fatal)]
-
-
-def _severity(moves: Floats) -> float:
-    return float(max(moves.max() / LARGEST, np.sqrt(np.mean(moves**2)) / LARGEST_OVERALL))
+    workers, name = sum(wave.tally.workers for wave in waves), plan.model.names[moves.argmax()]
+    message = f"one worker, or a few, moves {name} by {moves.max():.2g} standard errors"
+    fatal = moves.max() >= np.clip(LARGEST * (LARGE_FLEET / workers) ** 0.5, LARGEST, WIDEST)
+    return [Finding("influence", f"{message}: an outlier or a faulty device", bool(fatal))]
 
 
 def _shifts(estimator: Estimator, estimate: Estimate) -> Floats | None:

@@ -44,7 +44,8 @@ def simulate(
 ) -> None:
     """Measure methods on synthetic problems, beside the pooled fit.
 
-    --problem, --method, -m, -n, -d and --bits take several values, as in -m 1e4,1e5,1e6. Every combination runs.
+    --problem, --method, -m, -n, -d and --bits take several values, as in -m 1e4,1e5,1e6.
+    Every combination runs.
     """
     from msgspec.structs import astuple
 
@@ -60,7 +61,7 @@ def simulate(
         _words(method) or ["mre-c"],
         _counts("-n", n) or [1],
         _counts("-m", m) or [10_000],
-        _counts("--bits", bits) or [None],
+        _counts("--bits", bits) or (None,),
     )
     experiments = [
         simulation.Experiment(name, how, workers, rows, size, budget, instances, seed, keys)

@@ -20,7 +20,7 @@ MAX_LEAF_BITS = 12  # d·t; bounds the tally, whatever the size of the fleet
 MAX_VOTE_BITS = 24
 MAX_SUB_SIGNALS = 64
 
-SIGNALS_PER_LEAF = 50  # over all levels but the root
+FEWEST_PER_LEAF, ROWS_PER_LEAF = 3, 50  # sub-signals of all levels but the root, and the rows behind them
 VOTE_SPREADS = 4  # the grid's spacing, in standard deviations of a local minimiser
 ROOT_SHARE = 0.4  # of lone sub-signals that go to level 0
 DECAY = 0.6  # of the chance of each further level, where m is unknown
@@ -56,7 +56,7 @@ def level_codes(depth: int) -> int:
 def default_bits(draft: Plan) -> int:
     """The paper's d·log₂(mn), and room for two sub-signals at least."""
     study, d = draft.study, draft.frame.d
-    two = _bits(_practical_grid(draft) ** d) + 2 * (_bits(level_codes(6)) + _delta_bits(draft))
+    two = _bits(_practical_grid(draft) ** d) + _signal_bits(d, 3, 2)
     return max(two, math.ceil(d * math.log2((study.workers or 1) * study.mean_rows)))
 
 
@@ -103,16 +103,15 @@ def _paper(draft: Plan) -> tuple[Tree, Floats, int]:
 def _practical(draft: Plan) -> tuple[Tree, Floats, int]:
     """The deepest tree that the fleet fills, with as many sub-signals as fit."""
     m, d, grid = draft.study.workers, draft.frame.d, _practical_grid(draft)
-    if _bits(grid**d) + _bits(level_codes(6)) + _delta_bits(draft) > draft.bits:
+    if _bits(grid**d) + _signal_bits(d, 3, 1) > draft.bits:
         grid = 1
     budget = draft.bits - _bits(grid**d)
     for depth in range(MAX_LEAF_BITS // d, 0, -1):
-        level_bits = _bits(level_codes(depth))
-        count = min(max(1, budget // (level_bits + _delta_bits(draft))), MAX_SUB_SIGNALS)
+        count = max(1, sum(_signal_bits(d, depth, k) <= budget for k in range(1, MAX_SUB_SIGNALS + 1)))
         root_share = ROOT_SHARE if count == 1 else 1 / count
-        if depth > 2 and budget < level_bits + EXPONENT_BITS + 2 * d:
+        if depth > 2 and budget < _bits(level_codes(depth)) + EXPONENT_BITS + 2 * d:
             continue
-        if m is None or _fills(m, m * count * (1 - root_share), d, depth):
+        if m is None or _fills(m, draft.study.mean_rows, count * (1 - root_share), d, depth):
             below = (DECAY if m is None else 2.0 ** (d - 2)) ** np.arange(depth)
             return Tree(d, grid, depth), np.r_[root_share, (1 - root_share) * below / below.sum()], count
     raise InputError(
@@ -121,12 +120,12 @@ def _practical(draft: Plan) -> tuple[Tree, Floats, int]:
     )
 
 
-def _fills(m: int, sub_signals: float, d: int, depth: int) -> bool:
+def _fills(m: int, n: float, below_root: float, d: int, depth: int) -> bool:
     """The paper's δ = max((mB)^(-1/d), m^(-1/2)), with a practical constant in place of log³(mn)."""
-    leaves = 1 << (d * depth)
+    per_leaf = m * below_root / 2 ** (d * depth)
     if depth <= 2:  # the refinement needs two levels to see curvature change, and few signals at each node
-        return sub_signals >= leaves * depth**2
-    return sub_signals >= leaves * SIGNALS_PER_LEAF and m >= 80 * 4**depth
+        return per_leaf >= min(depth**2, FEWEST_PER_LEAF)
+    return per_leaf >= max(ROWS_PER_LEAF / n, FEWEST_PER_LEAF) and m * min(n, 64) >= 80 * 4**depth
 
 
 def _practical_grid(draft: Plan) -> int:
@@ -143,9 +142,9 @@ def _grid(resolution: float, d: int, bits: int) -> int:
     return max(1, min(int(2 / resolution) - 1, 1 << (min(bits, MAX_VOTE_BITS) // d)))
 
 
-def _delta_bits(draft: Plan) -> int:
-    """Enough that rounding adds little to the noise of n rows."""
-    return EXPONENT_BITS + draft.frame.d * (3 + int(math.log2(draft.study.mean_rows) / 2))
+def _signal_bits(d: int, depth: int, count: int) -> int:
+    """For this many sub-signals. Many narrow ones beat a few wide ones, until rounding is the main noise."""
+    return count * (_bits(level_codes(depth)) + EXPONENT_BITS + d * (3 + int(math.log2(count) / 2)))
 
 
 def _channel(draft: Plan, bits: int) -> Channel:

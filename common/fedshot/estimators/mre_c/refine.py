@@ -5,7 +5,7 @@ level of the tree, which follows a kink there. Where that still fits badly, the 
 and the paper's reconstruction bridges the way to it. So the bias vanishes as the fleet grows.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -16,14 +16,13 @@ from fedshot.estimators.mre_c.evidence import Evidence, add_by
 from fedshot.estimators.mre_c.steps import sum_from_root
 from fedshot.estimators.mre_c.tree import Tree
 
-DEGREE = 4
+LOWEST_DEGREE, HIGHEST_DEGREE = 4, 7
 WIDEST_BUMP = 0.2  # of the window's radius
 # How strongly a coefficient is drawn to zero, in sub-signals. It matters only where few nodes bear on it.
-POLYNOMIAL_PRIOR, BUMP_PRIOR = 0.01, 5.0
-TAPER = 8.0  # of the weights, with the squared distance from the root
-POOR_FIT = 4.0  # standard deviations of the squared residuals
+POLYNOMIAL_PRIOR, BUMP_PRIOR = 0.01, 20.0
+POOR_FIT = 6.0  # standard deviations of the squared residuals
 PRIOR_WORKERS = 0.5  # how strongly a candidate's own fit is drawn to the common one
-CLEAR_CURVATURE = 4.0  # standard errors
+CLEAR_CURVATURE = 3.0  # standard errors
 
 
 @dataclass(frozen=True)
@@ -35,7 +34,13 @@ class Refined:
     flattest: Floats  # (d,) the direction of least curvature
     curved: bool  # that curvature stands clear of its noise
     misfit: float  # how far the squared residuals exceed what noise explains, in standard deviations
-    uncertainty: Uncertainty | None
+    shifts: Floats  # (groups, d) each group's part in the point's error
+    bias: Floats  # (d,) a guess at its size
+
+    @property
+    def uncertainty(self) -> Uncertainty | None:
+        covariance = self.shifts.T @ self.shifts + np.outer(self.bias, self.bias)
+        return Uncertainty(covariance, len(self.shifts) - 1, self.shifts) if len(self.shifts) > 1 else None
 
 
 @dataclass(frozen=True)
@@ -62,38 +67,49 @@ def refine(evidence: Evidence, gradients: Floats, tree: Tree, quadratic: bool) -
     start = tree.centres(evidence.votes[[evidence.voters.argmax()]])[0]
     if quadratic:
         fit = _fit(evidence, gradients, Basis(start, 2.0, 2))
-        return _assess(evidence, fit, fit.point) if fit else None
+        return _assess(evidence, fit) if fit else None
 
-    leaf, radius, best = 2 * tree.resolution / 2**tree.depth, 2 * tree.resolution, None
-    while True:
-        refined = _close_in(evidence, gradients, best.point if best else start, radius, leaf)
+    radius, best = 2 * tree.resolution, None
+    for depth in range(tree.depth, 0, -1):  # each smaller window holds one level less
+        refined = _close_in(evidence, gradients, best.point if best else start, radius, depth)
         if best and not (refined and refined.curved and refined.settled):
-            return best
-        if refined is None or refined.misfit < POOR_FIT or radius <= 2 * leaf:
-            return refined
+            break
         best, radius = refined, radius / 2
+        if best is None or best.misfit < POOR_FIT or depth <= 2:
+            break
+    return best
 
 
 def _close_in(
-    evidence: Evidence, gradients: Floats, point: Floats, radius: float, leaf: float
+    evidence: Evidence, gradients: Floats, point: Floats, radius: float, depth: int
 ) -> Refined | None:
     """Add bumps one by one, each at the root so far, down to the size of a leaf."""
-    widths = [WIDEST_BUMP * radius / 2**j for j in range(int(np.log2(radius / leaf)) - 1)]
+    widths = [WIDEST_BUMP * radius / 2**j for j in range(depth - 1)]
+    degree = min(max(depth + 1, LOWEST_DEGREE), HIGHEST_DEGREE)
     fits = []
-    for count in [0, *range(len(widths) + 1)]:
-        fit = _fit(evidence, gradients, Basis(point, radius, DEGREE, tuple(widths[:count])))
-        if fit is None:
+    for count in [0, *range(len(widths) + 1)]:  # the first fit only finds the window's centre
+        basis = Basis(point, radius, degree, tuple(widths[:count]))
+        if not (fit := _fit(evidence, gradients, basis, taper=2.0 ** min(depth - 1, 5))):
             break
         fits.append(fit)
         point = fit.point
-    refined = None
-    while fits and not (refined and refined.curved):  # the finest bumps may have too few signals
-        fit = fits.pop()
-        refined = _assess(evidence, fit, fits[-1].point if fits else fit.point)
-    return refined
+    finest = None
+    for fit in reversed(fits):
+        refined = _assess(evidence, fit)
+        if finest and finest.curved:
+            return _with_bias(finest, refined)
+        finest = refined  # a narrower bump had too few signals, if there was one
+    return finest
 
 
-def _fit(evidence: Evidence, gradients: Floats, basis: Basis) -> Fit | None:
+def _with_bias(fine: Refined, coarse: Refined) -> Refined:
+    """At a kink, about as much bias remains as the last bump removed: its move, less the noise in it."""
+    move, noise = fine.point - coarse.point, ((fine.shifts - coarse.shifts) ** 2).sum()
+    return replace(fine, bias=move * max(0, 1 - noise / (move @ move + 1e-300)) ** 0.5)
+
+
+def _fit(evidence: Evidence, gradients: Floats, basis: Basis, taper: float = 0.0) -> Fit | None:
+    """`taper` says how fast weights fall with the distance from the centre."""
     nodes = evidence.nodes
 
     def inside(points: Floats) -> Bools:
@@ -106,8 +122,7 @@ def _fit(evidence: Evidence, gradients: Floats, basis: Basis) -> Fit | None:
     linked = linked[used]
     observed = np.where(linked[:, None], nodes.means[used], gradients[used])
     weights = 1 / np.where(linked, evidence.noise[used], sum_from_root(nodes, evidence.noise)[used])
-    if basis.degree > 2:
-        weights /= (1 + TAPER * (((nodes.points[used] - basis.centre) / basis.radius) ** 2).sum(axis=1)) ** 2
+    weights /= (1 + taper * (((nodes.points[used] - basis.centre) / basis.radius) ** 2).sum(axis=1)) ** 2
     design = basis.gradients(nodes.points[used])
     design[linked] -= basis.gradients((nodes.points - nodes.steps)[used[linked]])
 
@@ -144,8 +159,7 @@ def _fit(evidence: Evidence, gradients: Floats, basis: Basis) -> Fit | None:
     return Fit(basis, used, anchors, weights, influence, residuals, coefficients, departures, point)
 
 
-def _assess(evidence: Evidence, fit: Fit, coarser: Floats) -> Refined:
-    """`coarser` is the root without the last bump. At a kink, about as much bias remains as it removed."""
+def _assess(evidence: Evidence, fit: Fit) -> Refined:
     basis, point = fit.basis, fit.point
     curvatures = basis.curvatures(point)
     sizes, axes = np.linalg.eigh(curvatures @ fit.coefficients)
@@ -153,17 +167,18 @@ def _assess(evidence: Evidence, fit: Fit, coarser: Floats) -> Refined:
     # Each group's part in the error of the gradient at the point, and of the least curvature there.
     functionals = np.vstack([basis.gradients(point[None])[0], flattest @ (flattest @ curvatures)])
     errors, misfit = _group_errors(evidence, fit, functionals)
-    groups = len(errors)
-    uncertainty, curved = None, bool(sizes[0] > 0)
-    if groups > 1:
-        errors = (errors - errors.mean(axis=0)) * (groups / (groups - 1)) ** 0.5
-        curved = bool(sizes[0] > CLEAR_CURVATURE * np.linalg.norm(errors[:, -1]))
-        shifts = errors[:, :-1] @ np.linalg.pinv(curvatures @ fit.coefficients)
-        uncertainty = Uncertainty(
-            shifts.T @ shifts + np.outer(point - coarser, point - coarser), groups - 1, shifts
-        )
-    settled = bool(np.abs(point - basis.centre).max() < 0.999 * basis.radius)
-    return Refined(point, basis.radius, len(basis.bumps), settled, flattest, curved, misfit, uncertainty)
+    errors = (errors - errors.mean(axis=0)) * (len(errors) / max(len(errors) - 1, 1)) ** 0.5
+    return Refined(
+        point=point,
+        radius=basis.radius,
+        bumps=len(basis.bumps),
+        settled=bool(np.abs(point - basis.centre).max() < 0.999 * basis.radius),
+        flattest=flattest,
+        curved=bool(sizes[0] > CLEAR_CURVATURE * np.linalg.norm(errors[:, -1])),
+        misfit=misfit if len(errors) > 1 else 0.0,
+        shifts=errors[:, :-1] @ np.linalg.pinv(curvatures @ fit.coefficients),
+        bias=np.zeros_like(point),
+    )
 
 
 def _group_errors(evidence: Evidence, fit: Fit, functionals: Floats) -> tuple[Floats, float]:
@@ -190,5 +205,8 @@ def _group_errors(evidence: Evidence, fit: Fit, functionals: Floats) -> tuple[Fl
 
     variances = np.bincount(owners, (noise**2).sum(axis=1), len(expected))
     explained = fit.weights[linked] * variances[fit.used[linked]]
-    excess = fit.weights[linked] @ (fit.residuals[linked] ** 2).sum(axis=1) - explained.sum()
-    return errors, float(excess / (np.sqrt(2 * explained @ explained) + 1e-300))
+    excess = fit.weights[linked] * (fit.residuals[linked] ** 2).sum(axis=1) - explained
+    # Coarse levels have the least noise, so each level is judged with those above it alone.
+    levels = nodes.levels[fit.used[linked]]
+    spreads = np.sqrt(2 * np.bincount(levels, explained**2).cumsum()) + 1e-300
+    return errors, float((np.bincount(levels, excess).cumsum() / spreads).max())

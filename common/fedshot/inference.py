@@ -4,13 +4,14 @@ import numpy as np
 
 from fedshot.arrays import Floats
 from fedshot.estimators.base import Uncertainty
+from fedshot.tally import MAX_GROUPS
 
 FLAT = 1e-11  # a curvature this far below the largest is rounding error
 
 
 def group_count(columns: int) -> int:
-    """Enough groups for standard errors good to 3%, or fewer where each group's sums are large."""
-    return min(512, max(64, 2**20 // columns))
+    """Enough groups for standard errors good to 2%, or fewer where each group's sums are large."""
+    return min(MAX_GROUPS, max(64, 2**20 // columns))
 
 
 def invert(curvature: Floats, floor: float = 0.0) -> Floats:

@@ -25,6 +25,8 @@ class Wave:
 
     plan: Plan
     tally: Tally
+    # What a method has worked out from these two, so that each later plan need not do it again.
+    memo: dict[str, Any] = field(default_factory=dict, init=False, compare=False, repr=False)
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from fedshot.diagnosis import check_curvature, check_excess
 from fedshot.errors import InputError
 from fedshot.estimators.base import Estimate, Estimator, Wave, require_bits, with_settings
 from fedshot.estimators.forms import FLEET_BITS
-from fedshot.estimators.forms.monomials import Monomials, monomial_count
+from fedshot.estimators.forms.monomials import monomial_count, monomials_of
 from fedshot.estimators.forms.row_count import RowCount
 from fedshot.inference import distance, group_count, invert, sandwich
 from fedshot.marginals import row_reach, stand_in_rows, z_spreads
@@ -42,7 +42,7 @@ class Basis:
     """Polynomials of one degree, with gradients that are orthonormal at the nodes."""
 
     def __init__(self, nodes: Floats, degree: int) -> None:
-        self.nodes, self.monomials = nodes, Monomials(nodes.shape[1], degree)
+        self.nodes, self.monomials = nodes, monomials_of(nodes.shape[1], degree)
         gradients = (
             np.concatenate([self.monomials.gradients(node)[1:].T for node in nodes]) / len(nodes) ** 0.5
         )

@@ -9,7 +9,6 @@ and summed over rows, it becomes a polynomial in φ. Up to three are sent:
 """
 
 from collections.abc import Sequence
-from math import comb
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -23,7 +22,7 @@ from fedshot.codec import Layout
 from fedshot.diagnosis import check_curvature, check_excess, check_separation
 from fedshot.estimators.base import Estimate, Estimator, Uncertainty, Wave, require_bits, with_settings
 from fedshot.estimators.forms import FLEET_BITS
-from fedshot.estimators.forms.monomials import Monomials, monomial_count
+from fedshot.estimators.forms.monomials import monomial_count, monomials_of
 from fedshot.estimators.forms.row_count import RowCount
 from fedshot.inference import distance, group_count, invert, sandwich
 from fedshot.marginals import level_direction, z_spreads
@@ -68,7 +67,7 @@ class LocalPolynomial(Estimator):
         self.spreads = plan.vector(settings.spreads, positive=True)
         self.prior = Quadratic.around(plan.vector(settings.centre), plan.matrix(settings.curvature))
         self.count = RowCount.of(plan.study)
-        self.parts = {part: Monomials(plan.frame.d, k) for part, k in enumerate(settings.degrees) if k}
+        self.parts = {part: monomials_of(plan.frame.d, k) for part, k in enumerate(settings.degrees) if k}
         self.quantisers = {
             part: Quantiser([settings.width] * monomials.count, [1.0] * monomials.count, REACHES)
             for part, monomials in self.parts.items()
@@ -256,7 +255,7 @@ class LocalPolynomial(Estimator):
 
 def _shifted(polynomials: Floats, by: Floats) -> Floats:
     """The coefficients in t of polynomials in t − by."""
-    degrees = range(len(polynomials))
-    return np.array(
-        [sum(comb(j, k) * polynomials[j] * (-by) ** (j - k) for j in degrees[k:]) for k in degrees]
-    )
+    for lowest in range(len(polynomials) - 1):  # Horner's rule, in place
+        for power in reversed(range(lowest, len(polynomials) - 1)):
+            polynomials[power] -= by * polynomials[power + 1]
+    return polynomials

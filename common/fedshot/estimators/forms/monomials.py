@@ -1,6 +1,6 @@
 """Polynomials in d variables, as one coefficient for each monomial."""
 
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import combinations_with_replacement, permutations
 from math import comb
 
@@ -15,6 +15,11 @@ NEWTON_STEPS = 200
 
 def monomial_count(d: int, degree: int) -> int:
     return comb(d + degree, degree)
+
+
+@cache
+def monomials_of(d: int, degree: int) -> "Monomials":
+    return Monomials(d, degree)
 
 
 class Monomials:

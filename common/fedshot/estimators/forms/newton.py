@@ -19,7 +19,6 @@ from fedshot.estimators.base import Estimate, Wave
 from fedshot.estimators.forms.schedule import Scheduled, describe
 from fedshot.inference import distance, invert, sandwich
 from fedshot.marginals import level_direction, z_spreads
-from fedshot.plan import Plan
 from fedshot.result import Finding
 from fedshot.tally import MAX_GROUPS, Tally
 
@@ -62,7 +61,7 @@ class NewtonWaves(Scheduled):
         """The next plan's settings, given one worker's mean curvature and the weighted count of workers."""
 
     def recentre(self, waves: Sequence[Wave]) -> Struct:
-        parts = [_read(wave.plan, wave.tally.without_groups()) for wave in waves if wave.tally.workers]
+        parts = [_read_total(wave) for wave in waves if wave.tally.workers]
         weights = self._weigh(parts, self.centre, self.dispersion)[0]
         gradient, curvature, floor = _total(parts, weights, self.centre)
         spreads = z_spreads(self.plan)
@@ -77,7 +76,7 @@ class NewtonWaves(Scheduled):
 
     def decode(self, waves: Sequence[Wave]) -> Estimate:
         waves = [wave for wave in waves if wave.tally.workers]
-        parts = [_read(wave.plan, wave.tally) for wave in waves]
+        parts = [_form(wave).read(wave.tally) for wave in waves]
         frame, counts = self.plan.frame, np.array([part.workers for part in parts])
         present = np.unique(np.concatenate([part.groups for part in parts]))
         point, dispersion = self.centre, self.dispersion
@@ -162,8 +161,16 @@ class NewtonWaves(Scheduled):
         return weights / max(weights.max(), TINY), noises, biases
 
 
-def _read(plan: Plan, tally: Tally) -> Sums:
-    return cast(NewtonWaves, build_estimator(plan)).read(tally)
+def _form(wave: Wave) -> NewtonWaves:
+    if "form" not in wave.memo:
+        wave.memo["form"] = build_estimator(wave.plan)
+    return cast(NewtonWaves, wave.memo["form"])
+
+
+def _read_total(wave: Wave) -> Sums:
+    if "total" not in wave.memo:
+        wave.memo["total"] = _form(wave).read(wave.tally.without_groups())
+    return cast(Sums, wave.memo["total"])
 
 
 def _total(parts: list[Sums], weights: Floats, point: Floats) -> tuple[Floats, Floats, float]:

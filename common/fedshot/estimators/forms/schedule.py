@@ -40,8 +40,8 @@ def latest_signals(waves: Sequence[Wave]) -> tuple[dict[str, Any], Tally]:
     """The latest settings that have been answered, and all answers to them, without groups."""
     settings = next(wave.plan.settings for wave in reversed(waves) if wave.tally.workers)
     return settings, Tally.merge(
-        wave.tally.without_groups() for wave in waves if wave.plan.settings == settings
-    )
+        wave.tally for wave in waves if wave.plan.settings == settings
+    ).without_groups()
 
 
 def describe(waves: Sequence[Wave], weights: dict[int, float]) -> list[dict[str, Any]]:

@@ -122,10 +122,10 @@ def _practical(draft: Plan) -> tuple[Tree, Floats, int]:
 
 def _fills(m: int, n: float, below_root: float, d: int, depth: int) -> bool:
     """The paper's δ = max((mB)^(-1/d), m^(-1/2)), with a practical constant in place of log³(mn)."""
-    per_leaf = m * below_root / 2 ** (d * depth)
+    per_leaf = m * below_root / (1 << d * depth)
     if depth <= 2:  # the refinement needs two levels to see curvature change, and few signals at each node
         return per_leaf >= min(depth**2, FEWEST_PER_LEAF)
-    return per_leaf >= max(ROWS_PER_LEAF / n, FEWEST_PER_LEAF) and m * min(n, 64) >= 80 * 4**depth
+    return per_leaf >= max(ROWS_PER_LEAF / n, FEWEST_PER_LEAF) and m * min(n, 64) >= 80 << 2 * depth
 
 
 def _practical_grid(draft: Plan) -> int:

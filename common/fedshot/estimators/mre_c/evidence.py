@@ -40,6 +40,7 @@ class Evidence:
     voters: Floats  # (candidates,)
     nodes: Nodes
     noise: Floats  # (nodes,) the variance of each mean, up to one factor
+    families: Ints  # (nodes,) equal for the children of one parent
     ballots: Groups
     parts: Groups
 
@@ -79,7 +80,7 @@ class Evidence:
             means=add_by(parts.owners, parts.sums, len(counts)) / counts[:, None],
         )
         voters = np.bincount(ballots.owners, ballots.counts).astype(np.float64)
-        return cls(votes, voters, nodes, scales[levels] ** 2 / counts, ballots, parts)
+        return cls(votes, voters, nodes, scales[levels] ** 2 / counts, parent_cells, ballots, parts)
 
     @property
     def clipped(self) -> float:

@@ -11,7 +11,8 @@ from fedshot.result import Finding
 
 OUTLYING = 6.0  # robust spreads from the median group
 ROUNDS = MOST_SUSPECTS = 3
-SMALLEST_JUDGED = 200  # groups; among fewer, honest ones move an estimate as far as the limits below
+# Among fewer groups or workers, honest ones move an estimate as far as the limits below.
+FEWEST_GROUPS, FEWEST_WORKERS = 32, 200
 # How far a coefficient may move when one group is left out, in the standard errors of the fit without it.
 SUSPECT, LARGEST = 0.5, 0.9
 # In a smaller fleet an honest outlier weighs more. Its move is still reported, but is fatal only further out.
@@ -25,7 +26,7 @@ def decode_guarded(estimator: Estimator, waves: Sequence[Wave]) -> Estimate:
     """
     estimate, dropped = estimator.decode(waves), 0
     for _ in range(ROUNDS if estimator.plan.study.faulty else 0):  # the worst groups can hide the next worst
-        shifts = _shifts(estimator, estimate)
+        shifts = _shifts(waves, estimate)
         if shifts is None or not (outlying := _outlying(shifts)).any():
             break
         waves, dropped = _without(waves, outlying), dropped + int(outlying.sum())
@@ -38,7 +39,7 @@ def decode_guarded(estimator: Estimator, waves: Sequence[Wave]) -> Estimate:
 
 
 def _influence(estimator: Estimator, waves: Sequence[Wave], estimate: Estimate) -> list[Finding]:
-    shifts, plan = _shifts(estimator, estimate), estimator.plan
+    shifts, plan = _shifts(waves, estimate), estimator.plan
     if shifts is None:
         return []
     shares = (shifts**2 / np.maximum((shifts**2).sum(axis=0), 1e-300)).max(axis=1)
@@ -57,12 +58,13 @@ def _influence(estimator: Estimator, waves: Sequence[Wave], estimate: Estimate) 
     return [Finding("influence", f"{message}: an outlier or a faulty device", bool(fatal))]
 
 
-def _shifts(estimator: Estimator, estimate: Estimate) -> Floats | None:
+def _shifts(waves: Sequence[Wave], estimate: Estimate) -> Floats | None:
     """(groups, d) in the table's units, if there are enough groups to compare."""
     shifts = None if estimate.uncertainty is None else estimate.uncertainty.shifts
-    if shifts is None or len(shifts) < SMALLEST_JUDGED:
+    workers = sum(wave.tally.workers for wave in waves)
+    if shifts is None or len(shifts) < FEWEST_GROUPS or workers < FEWEST_WORKERS:
         return None
-    return shifts @ estimator.plan.frame.basis.T
+    return shifts @ waves[0].plan.frame.basis.T
 
 
 def _without(waves: Sequence[Wave], chosen: Bools) -> list[Wave]:

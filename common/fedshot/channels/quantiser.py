@@ -47,7 +47,7 @@ class Quantiser(Struct, frozen=True, dict=True, tag="quantiser", forbid_unknown_
     def entries(self) -> int:
         return len(self.widths)
 
-    @property
+    @cached_property
     def sizes(self) -> list[int]:
         """The number of codes in each field."""
         return [len(self.reaches) + (not self.bounded), *(1 << width for width in self.widths)]

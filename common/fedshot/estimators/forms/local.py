@@ -110,8 +110,8 @@ class LocalPolynomial(Estimator):
         eta = objectives.eta(own)
         for part, monomials in self.parts.items():
             weights = _shifted(self._expansion(part, eta, objectives.y), eta - objectives.offset)
-            means = [monomials.moments(z / self.spreads, weights[:, i]) for i, z in enumerate(objectives.z)]
-            values = np.array(means) / objectives.n
+            sums = [monomials.moments(z, weights[:, i]) for i, z in enumerate(objectives.z)]
+            values = np.array(sums) / (objectives.n * monomials.values(self.spreads))
             codes.append(self.quantisers[part].encode(values, public.stream(part)))
         return np.column_stack(codes)
 

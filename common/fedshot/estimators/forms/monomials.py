@@ -61,7 +61,7 @@ class Monomials:
         totals = [np.zeros((len(halves[k // 2]), len(halves[k - k // 2]))) for k in range(self.degree + 1)]
         for first in range(0, len(u), ROWS_AT_ONCE):
             rows = slice(first, first + ROWS_AT_ONCE)
-            columns = np.ascontiguousarray(u[rows].T)
+            columns = u[rows].T
             powers = [columns if half.shape[1] == 1 else columns[half].prod(axis=1) for half in halves]
             for k, total in enumerate(totals):
                 total += (powers[k // 2] * weights[k, rows]) @ powers[k - k // 2].T

@@ -72,6 +72,10 @@ class Noise:
         """(k, count) uniform 64-bit words."""
         return mix(self.states[:, None] + np.arange(1, count + 1, dtype=np.uint64) * np.uint64(GOLDEN))
 
+    def words_by_place(self, count: int) -> Words:
+        """The same as (count, k), which is faster where `count` is small."""
+        return mix(np.arange(1, count + 1, dtype=np.uint64)[:, None] * np.uint64(GOLDEN) + self.states)
+
     def dither(self, count: int) -> Floats:
         """(k, count) uniform numbers in (0, 1), 16 bits each, lowest bits of a word first."""
         quarters = self.words(-(-count // 4)).astype("<u8", copy=False).view("<u2")

@@ -36,8 +36,8 @@ class Tally:
         """Add up the rows of `values` by group and cell. Cells are below 2⁵³."""
         keys = cells * MAX_GROUPS + groups
         if len(values) * max(int(values.max(initial=0)), -int(values.min(initial=0))) < 2**62:
-            keys, (low,) = _add_by_key(keys, values)
-            return cls.carried(workers, keys, np.zeros_like(low), low)
+            keys, (sums,) = _add_by_key(keys, values)
+            return cls(workers, keys, sums >> LOW_BITS, sums & LOW_MASK)
         keys, (high, low) = _add_by_key(keys, values >> LOW_BITS, values & LOW_MASK)
         return cls.carried(workers, keys, high, low)
 

@@ -6,6 +6,7 @@ arrive. Plans admit a growing share of the turns.
 
 from abc import abstractmethod
 from collections.abc import Sequence
+from itertools import groupby
 from typing import Any
 
 import msgspec
@@ -45,17 +46,17 @@ def latest_signals(waves: Sequence[Wave]) -> tuple[dict[str, Any], Tally]:
 
 
 def describe(waves: Sequence[Wave], weights: dict[int, float]) -> list[dict[str, Any]]:
-    """Each wave that has signals, with its centre in the table's units."""
-    return [
-        {
-            "wave": wave.plan.wave,
-            "workers": wave.tally.workers,
-            "weight": weights.get(wave.plan.wave, 1.0),
-            "centre": wave.plan.named(wave.plan.frame.coefficients(np.array(wave.plan.settings["centre"]))),
-        }
-        for wave in waves
-        if wave.tally.workers
-    ]
+    """Each centre that was answered, in the table's units. A plan that only admits more workers keeps it."""
+    described: list[dict[str, Any]] = []
+    answered = (wave for wave in waves if wave.tally.workers)
+    for centre, alike in groupby(answered, lambda wave: wave.plan.settings["centre"]):
+        plans, counts = zip(*((wave.plan, wave.tally.workers) for wave in alike), strict=True)
+        weight = np.average([weights.get(plan.wave, 1.0) for plan in plans], weights=counts)
+        named = plans[0].named(plans[0].frame.coefficients(np.array(centre)))
+        described.append(
+            {"wave": len(described), "workers": sum(counts), "weight": float(weight), "centre": named}
+        )
+    return described
 
 
 class Scheduled(Estimator):

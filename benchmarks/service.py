@@ -53,7 +53,7 @@ print(used.ru_utime + used.ru_stime, used.ru_maxrss / 1024)
 def table(rows, seed=0):
     rng = np.random.default_rng(seed)
     x = rng.uniform(-1, 1, rows)
-    return {"x": x, "y": 0.5 + 0.3 * x + rng.uniform(-0.5, 0.5, rows)}
+    return {"x": x, "y": np.clip(0.5 + 0.3 * x + rng.uniform(-0.5, 0.5, rows), -0.2, 1.2)}
 
 
 def write_plan(folder, workers):

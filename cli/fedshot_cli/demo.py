@@ -43,5 +43,4 @@ def demo(
             with Client(aggregator.address) as operator:
                 operator.close_study()
                 result = with_pooled(operator.result(), fleet.plan, fleet.job.rows)
-    extra = {"message_bytes": round(receipt.message_bytes / receipt.signals, 1)}
-    show_result(result, as_json=as_json, report=report, extra=extra, rows=fleet.note)
+    show_result(result, as_json=as_json, report=report, rows=fleet.note)

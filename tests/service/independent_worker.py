@@ -5,8 +5,10 @@ Usage: python independent_worker.py HOST:PORT ID ROWS_AS_JSON
 """
 
 import hashlib
+import itertools
 import json
 import math
+import random
 import sys
 import time
 
@@ -41,8 +43,16 @@ def dither(state, j):
     return ((word(state, j // 4) >> 16 * (j % 4)) % 65536 + 0.5) / 65536
 
 
+def stream(state, k):
+    return (state + (k + 1) * 2**32 * GOLDEN) % WORD
+
+
+def uniform(state, i):
+    return (word(state, i) >> 11) / 2**53
+
+
 def turn(state):
-    return (word((state + (2**30 + 2) * 2**32 * GOLDEN) % WORD, 0) >> 11) / 2**53
+    return uniform(stream(state, 2**30 + 1), 0)
 
 
 def dot(a, b):
@@ -100,6 +110,28 @@ def quantise(channel, values, state):
     return fields
 
 
+def sample(channel, values, state):
+    reaches, chances, levels = channel["reaches"], channel["chances"], channel["levels"]
+    relative = [value / reach for value, reach in zip(values, reaches, strict=True)]
+    relative.append(1 if max(map(abs, relative)) > 1 + 1e-9 else -1)
+    fields = []
+    for pick in range(channel["picks"]):
+        draw = uniform(stream(state, 0), pick)
+        value = relative[sum(total <= draw for total in itertools.accumulate(chances[:-1]))]
+        fields.append(
+            (math.floor((min(1, max(-1, value)) + 1) * (levels - 1) / 2 + dither(state, pick)), levels)
+        )
+    return fields
+
+
+def randomise(fields, epsilon):
+    entropy, share = random.SystemRandom(), epsilon / sum(size > 1 for _, size in fields)
+    return [
+        (entropy.randrange(k) if entropy.random() < (1 + 1e-9) * k / (math.expm1(share) + k) else code, k)
+        for code, k in fields
+    ]
+
+
 def pack(fields):
     number = bits = 0
     for code, size in fields:
@@ -118,10 +150,13 @@ def text_field(number, content):
 
 def submit_request(plan_bytes, worker, rows):
     plan = json.loads(plan_bytes)
-    payload, bits = pack(quantise(plan["settings"]["channel"], minimiser(plan, rows), state(plan, worker)))
+    channel, epsilon = plan["settings"]["channel"], plan["study"].get("epsilon")
+    encode = {"quantiser": quantise, "sampler": sample}[channel["type"]]
+    fields = encode(channel, minimiser(plan, rows), state(plan, worker))
+    payload, bits = pack(randomise(fields, epsilon) if epsilon else fields)
     fingerprint = hashlib.sha256(plan_bytes).digest()[:8]
-    fields = b"\x09" + fingerprint[::-1] + text_field(2, worker.encode()) + text_field(3, payload)
-    return fields + b"\x20" + varint(bits)
+    message = b"\x09" + fingerprint[::-1] + text_field(2, worker.encode()) + text_field(3, payload)
+    return message + b"\x20" + varint(bits)
 
 
 def main(address, worker, rows):

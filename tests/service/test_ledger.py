@@ -4,6 +4,7 @@ import sqlite3
 from contextlib import ExitStack, closing, contextmanager
 from datetime import UTC, datetime, timedelta
 
+import msgspec
 import numpy as np
 import pytest
 
@@ -168,8 +169,6 @@ def test_a_close_that_was_cut_short_is_finished_by_the_next_start(open_ledger, s
 
 
 def test_another_study_is_refused_and_the_same_one_resumes_its_stored_plan(open_ledger):
-    import msgspec
-
     open_ledger()
     with pytest.raises(InputError, match=r"different study \(it differs in seed\)"):
         open_ledger(plan_with(seed=8))

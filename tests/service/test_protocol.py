@@ -12,13 +12,17 @@ import pytest
 
 import fedshot_worker
 from fedshot import limits
+from fedshot.channels import Sampler
+from fedshot.draft import draft_study
 from fedshot.errors import FedshotError
 from fedshot.estimators import build_estimator
 from fedshot.noise import worker_keys
 from fedshot.plan import Plan
+from fedshot.study_file import write_study
 from fedshot.v1 import fedshot_pb2 as pb
 from fedshot.wire import join_ids
-from fedshot_worker import Client, Fleet
+from fedshot_worker import Client, Fleet, Signal
+from fedshot_worker.single import within_budget
 from harness import start, unavailable
 from service import independent_worker
 from service.support import (
@@ -75,8 +79,6 @@ def test_the_aggregator_answers_the_committed_calls(aggregator):
 
 @pytest.mark.parametrize("method", ["average", "one-bit"])
 def test_an_independent_worker_sends_what_fedshot_would(aggregator, method):
-    from fedshot.draft import draft_study
-
     columns = table(40) | {"size": np.arange(1.0, 41), "kind": ["a", "b", "c", "b"] * 10}
     study = draft_study(columns, "y ~ x * C(kind) + log(size)", method=method, ridge=0.1, seed=11)
     served = aggregator(study)
@@ -86,9 +88,28 @@ def test_an_independent_worker_sends_what_fedshot_would(aggregator, method):
     assert fedshot_worker.send(columns, "søren", served.address).already_counted == 1
 
 
-def test_real_workers_put_at_most_the_budget_on_the_socket(serve, tmp_path):
-    from fedshot.study_file import write_study
+def test_the_documented_sampler_is_the_real_one():
+    channel = Sampler(reaches=[1.0, 0.5], chances=[0.5, 0.3, 0.2], picks=6, levels=5, epsilon=4)
+    values, ids = np.random.default_rng(0).uniform(-0.7, 0.7, (50, 2)), [str(n) for n in range(50)]
+    codes = channel.encode(values, PLAN.noise(worker_keys([worker.encode() for worker in ids])))
+    for worker, vector, expected in zip(ids, values.tolist(), codes.tolist(), strict=True):
+        state = independent_worker.state(json.loads(PLAN.data), worker)
+        fields = independent_worker.sample(msgspec.to_builtins(channel), vector, state)
+        assert [code for code, _ in fields] == expected
 
+
+def test_independent_workers_with_private_noise_give_the_right_mean(aggregator):
+    columns = table(1000)
+    plan, rows = drafted(columns, method="average", epsilon=3), [{"x": -1, "y": 0.7}, {"x": 1, "y": 2.3}]
+    served = aggregator(plan)
+    requests = [independent_worker.submit_request(plan.data, str(n), rows) for n in range(3000)]
+    assert fedshot_worker.relay(map(Signal.from_bytes, requests), served.address).counted == 3000
+    result = served.result()
+    for name, truth in {"Intercept": 1.5, "x": 0.8}.items():
+        assert abs(result.estimate[name] - truth) < 6 * result.std_error[name] < truth / 2
+
+
+def test_real_workers_put_at_most_the_budget_on_the_socket(serve, tmp_path):
     plan = drafted(table(1000), method="mre-c", bits=32, workers=1000)
     write_study(plan.study, tmp_path / "study.toml")
     served = serve(tmp_path / "study.toml")
@@ -153,8 +174,6 @@ def test_bad_mre_c_payloads_are_refused_by_name_and_change_nothing(aggregator):
 
 
 def test_a_worker_refuses_to_send_more_than_the_budget():
-    from fedshot_worker.single import within_budget
-
     assert len(within_budget(make_signals(PLAN, 1), 27)[0].payload) == 27
     with pytest.raises(FedshotError, match="27 bits, and the budget is 26"):
         within_budget(make_signals(PLAN, 1), 26)

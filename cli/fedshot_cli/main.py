@@ -69,5 +69,7 @@ def main() -> None:
         _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error), 1)
     except MemoryError:
         _fail("out of memory", 1)
-    except KeyboardInterrupt:
-        _fail("interrupted", 130)
+    except SystemExit as ending:
+        if ending.code == 130:  # what typer makes of Ctrl-C
+            note("fedshot: interrupted")
+        raise

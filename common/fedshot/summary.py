@@ -48,7 +48,7 @@ def message_bytes(bits: int) -> int:
 
 
 def facts(result: Result, note: str = "") -> dict[str, str]:
-    bits, z = result.max_payload_bits, distance(result)
+    bits, z = result.max_payload_bits or result.bits, distance(result)
     lines = {
         "Method": f"{result.method}: {result.reason}" if result.reason else result.method,
         "Workers": f"{result.workers:,}; {note}" if note else f"{result.workers:,}",

@@ -105,10 +105,11 @@ class MreC(Estimator):
             values[1:, slot] = fixed_point(received.values, FRACTION_BITS).T
             clipped = np.maximum(clipped, received.clipped) if slot else received.clipped
         values[0], values[1, count] = 1, fixed_point(clipped, FRACTION_BITS)
-        kept = eliminate_redundant(nodes)
-        groups = np.broadcast_to(public.groups(group_count(tree)), nodes.shape)
-        kept_values = values.reshape(len(values), -1).compress(kept.ravel(), axis=1)
-        return Tally.of(workers, groups[kept], kept_values.T, cells(tree, codes[:, 0], nodes)[kept])
+        # An eliminated sub-signal adds nothing to its cell, which the sub-signal that was kept has anyway.
+        values.reshape(len(values), -1)[:, np.flatnonzero(~eliminate_redundant(nodes))] = 0
+        groups = np.tile(public.groups(group_count(tree)), count + 1)
+        rows = values.reshape(len(values), -1).T
+        return Tally.of(workers, groups, rows, cells(tree, codes[:, 0], nodes).ravel())
 
     def decode(self, waves: Sequence[Wave]) -> Estimate:
         return self._answer(waves[0].tally).estimate(self.settings.sub_signals)
@@ -122,7 +123,7 @@ class MreC(Estimator):
 
     def _draws(self, public: Noise) -> Ints:
         """(sub-signals, k) words. The low bits of one choose a leaf, and its high half a level."""
-        return public.stream(POINTS_STREAM).words(self.settings.sub_signals).view(np.int64).T.copy()
+        return public.stream(POINTS_STREAM).words_by_place(self.settings.sub_signals).view(np.int64)
 
     def _levels(self, slot: int, draws: Ints) -> Ints:
         return np.asarray(self._level_table[slot].take(draws >> 32 & (1 << LEVEL_DRAW_BITS) - 1))

@@ -17,6 +17,7 @@ from fedshot.study import Positive
 
 MAX_D = 6
 MAX_LEAF_BITS = 12  # d·t; bounds the tally, whatever the size of the fleet
+QUADRATIC_LEAF_BITS = 8  # the refinement fits such a loss exactly, so a finer tree would only cost time
 MAX_VOTE_BITS = 24
 MAX_SUB_SIGNALS = 64
 
@@ -106,7 +107,8 @@ def _practical(draft: Plan) -> tuple[Tree, Floats, int]:
     if _bits(grid**d) + _signal_bits(d, 3, 1) > draft.bits:
         grid = 1
     budget = draft.bits - _bits(grid**d)
-    for depth in range(MAX_LEAF_BITS // d, 0, -1):
+    exact = draft.frame.loss.quadratic and draft.study.refine
+    for depth in range(max(2, (QUADRATIC_LEAF_BITS if exact else MAX_LEAF_BITS) // d), 0, -1):
         count = max(1, sum(_signal_bits(d, depth, k) <= budget for k in range(1, MAX_SUB_SIGNALS + 1)))
         root_share = ROOT_SHARE if count == 1 else 1 / count
         if depth > 2 and budget < _bits(level_codes(depth)) + EXPONENT_BITS + 2 * d:

@@ -57,7 +57,7 @@ def level_codes(depth: int) -> int:
 def default_bits(draft: Plan) -> int:
     """The paper's d·log₂(mn), and room for two sub-signals at least."""
     study, d = draft.study, draft.frame.d
-    two = _bits(_practical_grid(draft) ** d) + _signal_bits(d, 3, 2)
+    two = _bits(_practical_grid(draft) ** d) + _signal_bits(d, MAX_LEAF_BITS // d, 2)
     return max(two, math.ceil(d * math.log2((study.workers or 1) * study.mean_rows)))
 
 
@@ -114,7 +114,7 @@ def _practical(draft: Plan) -> tuple[Tree, Floats, int]:
         if depth > 2 and budget < _bits(level_codes(depth)) + EXPONENT_BITS + 2 * d:
             continue
         if m is None or _fills(m, draft.study.mean_rows, count * (1 - root_share), d, depth):
-            below = (DECAY if m is None else 2.0 ** (d - 2)) ** np.arange(depth)
+            below = (DECAY if m is None else 2.0 ** max(d - 2, 0)) ** np.arange(depth)
             return Tree(d, grid, depth), np.r_[root_share, (1 - root_share) * below / below.sum()], count
     raise InputError(
         f"{m} workers with {draft.bits} bits each cannot fill mre-c's tree for {d} coefficients; "
@@ -127,7 +127,10 @@ def _fills(m: int, n: float, below_root: float, d: int, depth: int) -> bool:
     per_leaf = m * below_root / (1 << d * depth)
     if depth <= 2:  # the refinement needs two levels to see curvature change, and few signals at each node
         return per_leaf >= min(depth**2, FEWEST_PER_LEAF)
-    return per_leaf >= max(ROWS_PER_LEAF / n, FEWEST_PER_LEAF) and m * min(n, 64) >= 80 << 2 * depth
+    return (
+        per_leaf >= max(ROWS_PER_LEAF / n, FEWEST_PER_LEAF)
+        and m * min(n, 64) >= (80 if d > 1 else 1) << 2 * depth
+    )
 
 
 def _practical_grid(draft: Plan) -> int:

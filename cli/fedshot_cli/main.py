@@ -7,7 +7,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from fedshot.errors import FedshotError, InputError
-from fedshot_cli import analysis, demo, operating, sending, serving, simulate
+from fedshot_cli import analysis, demo, launch, operating, sending, serving, simulate
 from fedshot_cli.output import note
 
 app = typer.Typer(
@@ -32,6 +32,7 @@ app.command()(operating.status)
 app.command()(operating.result)
 app.command()(operating.close)
 app.command()(operating.health)
+app.command()(launch.launch)
 
 
 def _print_version(wanted: bool) -> None:

@@ -1,0 +1,54 @@
+"""The file that each worker's container is given, by worker id."""
+
+import io
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow
+import pyarrow.parquet
+
+from fedshot.design import read_rows
+from fedshot.errors import InputError
+from fedshot.plan import Plan
+from fedshot.table import read_table
+from fedshot.table.usable import UsableRows
+from fedshot.wire import checked_id
+from fedshot_cli.output import note
+
+Tables = dict[bytes, bytes | Path]
+
+
+def tables_in_folder(folder: Path) -> Tables:
+    """A file's name, up to its suffixes, is its worker's id."""
+    tables: Tables = {}
+    for path in sorted(path for path in folder.iterdir() if path.is_file() and path.name[0] != "."):
+        worker = checked_id(Path(path.name.removesuffix(".gz")).stem)
+        if tables.setdefault(worker, path) != path:
+            raise InputError(f"{folder} has two tables for worker {worker.decode()!r}")
+    if not tables:
+        raise InputError(f"{folder} holds no tables")
+    return tables
+
+
+def split_table(path: Path, plan: Plan) -> Tables:
+    """The workers that `fedshot fleet` finds, each with a Parquet file of the model's columns."""
+    model, worker_column = plan.model, plan.study.worker_column
+    factors = [model.response, *filter(None, [model.offset]), *(f for t in model.terms for f in t.factors)]
+    numbers = [factor.column for factor in factors if factor.level is None]
+    labels = [factor.column for factor in factors if factor.level is not None]
+    grouped = [*labels, *filter(None, [worker_column])]
+    usable = UsableRows(read_table(path, numbers, grouped), numbers, grouped)
+    found = read_rows(usable.table, plan, worker_column)  # refuses bad rows before any container starts
+    note(found.note)
+
+    columns: dict[str, Any] = {column: usable.numbers(column) for column in numbers}
+    for column in dict.fromkeys(labels):
+        columns[column] = np.array(usable.labels(column).texts, object)[usable.labels(column).codes]
+    owners = usable.workers(worker_column)[0] if worker_column else np.arange(len(usable))
+    table = pyarrow.table(columns).take(np.argsort(owners, kind="stable"))
+    tables: Tables = {}
+    for worker, count, end in zip(found.ids, found.rows.counts, found.rows.counts.cumsum(), strict=True):
+        pyarrow.parquet.write_table(table[end - count : end], file := io.BytesIO())
+        tables[bytes(worker)] = file.getvalue()
+    return tables

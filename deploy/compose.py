@@ -1,0 +1,209 @@
+"""The steps of docker-compose.yml around `fedshot serve`: set up a run, send its signals, report on it.
+
+They join the `fedshot` command in this script only, and so report errors as it does.
+"""
+
+import fcntl
+import hashlib
+import math
+import shlex
+import shutil
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+import numpy as np
+from typer import Option
+
+from fedshot.design import read_rows
+from fedshot.errors import InputError
+from fedshot.files import write_private
+from fedshot.plan import Plan
+from fedshot.pooled import pooled_fit
+from fedshot.rows import Rows
+from fedshot.simulation import SyntheticFleet
+from fedshot.study_file import parse_settings
+from fedshot.summary import number, verdict
+from fedshot_cli.connection import Server, endpoint
+from fedshot_cli.main import app, main
+from fedshot_cli.options import Json
+from fedshot_cli.output import note, print_table, show_result
+from fedshot_server import TokenKey, load_plan, make_credentials, read_result
+from fedshot_server.ledger import Ledger
+from fedshot_server.stores import open_store
+from fedshot_worker import Client, Endpoint, Fleet, Receipt
+from fedshot_worker.client import ignore_progress
+from fedshot_worker.job import Job
+
+SECRETS, OUTBOX, CURRENT = Path("/secrets"), Path("/outbox"), Path("/state/current")
+STUDY, DATA = Path("/input/study"), Path("/input/data")
+STATE, REFERENCE, UNSENT = CURRENT / "state.db", CURRENT / "reference.json", OUTBOX / "unsent"
+HOLDINGS = {
+    "aggregator": ["ca.pem", "server.pem", "server.key", "token.key"],
+    "workers": ["ca.pem"],
+    "operator": ["ca.pem", "operator.token"],
+}
+SIMULATED = {"method": "mre-c", "bits": 256}
+CHUNK_ROWS = 1 << 20  # drawn at once, so that memory does not grow with the fleet
+PATIENCE_SECONDS = 300.0
+
+
+class Part(msgspec.Struct):
+    """One container's share of the workers."""
+
+    index: int
+    count: int
+    simulated: SyntheticFleet | None  # or else they are those of DATA
+
+
+class Reference(msgspec.Struct):
+    """What the estimate is set beside."""
+
+    name: str
+    values: list[float]
+
+
+@app.command()
+def setup(
+    workers: Annotated[int, Option(envvar="WORKERS")],
+    rows: Annotated[int, Option(envvar="ROWS")],
+    problem: Annotated[str, Option(envvar="PROBLEM")],
+    seed: Annotated[int, Option(envvar="SEED")],
+    containers: Annotated[int, Option(envvar="CONTAINERS", min=1)],
+    bits: Annotated[int | None, Option(envvar="BITS")] = None,
+    method: Annotated[str | None, Option(envvar="METHOD")] = None,
+    settings: Annotated[str, Option("--set", envvar="SET")] = "",
+) -> None:
+    """Plan the study, choose its state, hand out credentials, and list the parts that are to be sent."""
+    keys = {"method": method, "bits": bits} | parse_settings(shlex.split(settings))
+    keys = {key: value for key, value in keys.items() if value is not None}
+    if STUDY.is_char_device() != DATA.is_char_device():  # a file that is not given is /dev/null
+        raise InputError("give both STUDY and DATA, or neither")
+    if STUDY.is_char_device():
+        simulated = SyntheticFleet(problem, workers, rows, seed=seed)
+        plan, ids = simulated.plan(**SIMULATED | keys), simulated.ids(0, workers)
+        reference, source = Reference("truth", simulated.minimiser.tolist()), repr(simulated).encode()
+    else:
+        simulated, plan = None, load_plan(STUDY, keys)
+        found = read_rows(DATA, plan, plan.study.worker_column)
+        note(found.note)
+        ids, reference = found.ids, Reference("pooled fit", pooled_fit(plan, found.rows)[0].tolist())
+        with DATA.open("rb") as table:
+            source = hashlib.file_digest(table, "sha256").digest()
+
+    name = choose_state(plan, source)
+    write_private(REFERENCE, msgspec.json.encode(reference))
+    hand_out_credentials(ids.tolist())
+    shutil.rmtree(UNSENT, ignore_errors=True)
+    if is_finished():
+        note(f"Run {name} has finished before, and its result stands.")
+        return
+    for index in range(containers):
+        write_private(UNSENT / str(index), msgspec.json.encode(Part(index, containers, simulated)))
+    note(f"Run {name}: {len(ids):,} workers in {containers} container(s), {plan.method}, {plan.bits} bits")
+
+
+def choose_state(plan: Plan, source: bytes) -> str:
+    """Each study and set of rows has a folder of its own, so that a run resumes and none replaces another."""
+    name = hashlib.sha256(msgspec.json.encode(plan.study, order="sorted") + source).hexdigest()[:12]
+    write_private(CURRENT.with_name(name) / "plan.json", plan.data)
+    CURRENT.unlink(missing_ok=True)
+    CURRENT.symlink_to(name)
+    return name
+
+
+def hand_out_credentials(ids: list[bytes]) -> None:
+    authority = SECRETS / "authority"
+    make_credentials(authority, hosts=["aggregator"])
+    for role, names in HOLDINGS.items():
+        for name in names:
+            write_private(SECRETS / role / name, (authority / name).read_bytes())
+    key = TokenKey.read(authority / "token.key")
+    write_private(SECRETS / "workers/fleet.token", "\n".join(key.issue("worker", id) for id in ids).encode())
+
+
+def is_finished() -> bool:
+    if not STATE.exists():
+        return False
+    with closing(open_store(STATE, serving=False)) as store:
+        return store.exists() and Ledger(store).frozen_result() is not None
+
+
+@app.command()
+def work(server: Server) -> None:
+    """Send the signals of some parts, with a Submit and a token for each worker."""
+    secrets = SECRETS / "workers"
+    aggregator = endpoint(server, secrets / "ca.pem", secrets / "fleet.token", None, PATIENCE_SECONDS)
+    for part in unsent_parts():
+        if part.simulated is None:
+            receipt = Fleet(DATA, aggregator, part=(part.index, part.count), outbox=OUTBOX).send()
+        else:
+            receipt = send_simulated(part.simulated, part, aggregator)
+        receipt.raise_if_refused()
+        note(
+            f"Part {part.index + 1} of {part.count}: "
+            f"{receipt.counted:,} counted, {receipt.already_counted:,} already counted"
+        )
+
+
+def unsent_parts() -> Iterator[Part]:
+    """Replicas are not told their numbers, so each locks a free part. Then it waits, in case another dies."""
+    for lock in (fcntl.LOCK_EX | fcntl.LOCK_NB, fcntl.LOCK_EX):
+        for path in sorted(UNSENT.glob("[0-9]*")):
+            try:
+                file = path.open("rb")
+            except FileNotFoundError:
+                continue
+            with file:
+                try:
+                    fcntl.flock(file, lock)
+                except BlockingIOError:
+                    continue
+                if path.exists():
+                    yield msgspec.json.decode(file.read(), type=Part)
+                    path.unlink()
+
+
+def send_simulated(fleet: SyntheticFleet, part: Part, aggregator: Endpoint) -> Receipt:
+    first, stop = (fleet.m * index // part.count for index in (part.index, part.index + 1))
+    ids, size, receipt = fleet.ids(first, stop), max(1, CHUNK_ROWS // fleet.n), Receipt()
+    with Client(aggregator) as client:
+        plan, _ = client.plan()
+        # In the order in which waves admit them, or one chunk would wait while a later one was wanted.
+        order = np.argsort(np.maximum(plan.noise(fleet.keys(first, stop)).turns(), plan.admit), kind="stable")
+        for start in range(0, len(order), size):
+            chunk = order[start : start + size]
+            batch = fleet.batch(first + chunk)
+            offset = None if batch.offset is None else batch.offset.ravel()
+            rows = Rows(batch.x.reshape(-1, fleet.d), batch.y.ravel(), np.full(len(chunk), fleet.n), offset)
+            plan, run = client.plan()
+            receipt += Job(plan.data, run, rows, ids[chunk], OUTBOX).send(aggregator, False, ignore_progress)
+    return receipt
+
+
+@app.command()
+def report(server: Server, as_json: Json = False) -> None:
+    """Close the study, and print its estimate beside the truth or the pooled fit."""
+    if not is_finished():
+        if any(UNSENT.glob("[0-9]*")):  # closing cannot be undone
+            raise InputError("some workers have not sent; run `docker compose up` again")
+        secrets = SECRETS / "operator"
+        operator = endpoint(server, secrets / "ca.pem", secrets / "operator.token", None, PATIENCE_SECONDS)
+        with Client(operator) as client:
+            client.close_study()
+    result, reference = read_result(STATE), msgspec.json.decode(REFERENCE.read_bytes(), type=Reference)
+    beside = dict(zip(result.estimate, reference.values, strict=True))
+    error = math.dist(result.estimate.values(), beside.values())
+    if as_json:
+        show_result(result, as_json=True, extra={"reference": beside, "error": error})
+        return
+    table = [[term, number(result.estimate[term]), number(value)] for term, value in beside.items()]
+    print_table(["term", "estimate", reference.name], table)
+    print(f"Error: {number(error)} from the {reference.name}, with {result.workers:,} workers")
+    print(f"Verdict: {verdict(result)}")
+
+
+if __name__ == "__main__":
+    main()

@@ -157,8 +157,8 @@ def encode(
         sizes = {"max_payload_bits": len(signal.payload), "bytes": len(content), "stale": int(stale)}
         print_json({"id": worker, "signal": str(output), **sizes, **_facts(one)})
     else:
-        print(f"Wrote {output}: {len(signal.payload)} payload bits in {len(content)} bytes")
-        print(f"Privacy: {one.privacy}")
+        note(f"Wrote {output}: {len(signal.payload)} payload bits in {len(content)} bytes")
+        note(f"Privacy: {one.privacy}")
 
 
 def relay(
@@ -180,19 +180,18 @@ def relay(
     as_json: Json = False,
 ) -> None:
     """Pass signal files or radio frames to the aggregator, in batches."""
-    import fileinput
-
     import fedshot_worker
     from fedshot.files import read_plan
 
-    target = endpoint(server, ca, token_file, server_name, timeout)
-    with fileinput.FileInput(map(str, files), mode="rb") as lines, progress("Relaying", None) as advance:
-        signals = (
-            fedshot_worker.read_frames(lines, read_plan(frames))
-            if frames
-            else fedshot_worker.read_signal_files(files)
-        )
-        receipt = fedshot_worker.relay(signals, target, advance=advance)
+    target, receipt = endpoint(server, ca, token_file, server_name, timeout), fedshot_worker.Receipt()
+    with progress("Relaying", None) as advance:
+        if frames is None:
+            receipt = fedshot_worker.relay(fedshot_worker.read_signal_files(files), target, advance=advance)
+        else:
+            plan = read_plan(frames)
+            for path in files:
+                with open(sys.stdin.fileno() if str(path) == "-" else path, "rb") as file:  # noqa: PTH123
+                    receipt += fedshot_worker.relay_frames(file, plan, target, advance=advance)
     _report(receipt, as_json, {})
     for refusal in receipt.refusals[1:]:  # the error names the first
         note(f"{refusal.source}: {refusal.outcome}: {refusal.reason}")

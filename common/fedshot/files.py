@@ -30,6 +30,10 @@ def read_at_most(path: Path, limit: int) -> bytes:
 
 def write_private(path: Path, content: bytes) -> None:
     """All of the content or none of it, on disk before this returns."""
+    if path.exists() and not path.is_file():  # a pipe or a device, such as a radio's, must not be replaced
+        path.write_bytes(content)
+        return
+    path = path.resolve()
     descriptor, draft = tempfile.mkstemp(dir=_existing_folder(path), prefix=f".{path.name}.")
     try:
         with os.fdopen(descriptor, "wb") as file:
@@ -46,6 +50,8 @@ def open_private_database(path: Path, timeout: float) -> sqlite3.Connection:
     _existing_folder(path)
     if not path.exists():
         path.touch(0o600)
+    elif path.is_file() and path.stat().st_size == 0:
+        path.chmod(0o600)
     connection = sqlite3.connect(path.resolve(), timeout, isolation_level=None, check_same_thread=False)
     connection.executescript("PRAGMA synchronous = EXTRA; PRAGMA fullfsync = ON")
     return connection

@@ -1,15 +1,17 @@
 """Workers, fleets and relays: what they save, what they refuse and what they say."""
 
+import os
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
+import msgspec
 import numpy as np
 import pytest
 
 from fedshot.errors import FedshotError, InputError
 from fedshot.study_file import write_study
-from fedshot_worker import Client, Consent, Endpoint, Fleet, encode, send
-from harness import error_line, free_port, run, run_json, start
+from fedshot_worker import Client, Consent, Endpoint, Fleet, encode, relay_frames, send
+from harness import error_line, free_port, run, run_json, start, wait_for
 from service.support import PLAN, PLAN_FILE, Recorder, drafted, plan_with, table
 
 
@@ -179,6 +181,32 @@ def test_signals_travel_as_files_and_frames(aggregator, rows_file, tmp_path):
     assert receipt["counted"] == 1
     assert [refusal["outcome"] for refusal in receipt["refusals"]] == ["WRONG_LENGTH", "UNREADABLE", "BAD_ID"]
     assert send(rows_file, "b,c", served.address).already_counted == 1
+
+
+def test_frames_in_a_pipe_are_relayed_as_they_arrive(aggregator):
+    address, (reading, writing) = aggregator().address, os.pipe()
+    with ThreadPoolExecutor() as pool, os.fdopen(reading, "rb") as pipe, Client(address) as client:
+        with os.fdopen(writing, "wb", buffering=0) as radio:
+            relaying = pool.submit(relay_frames, pipe, PLAN, address)
+            radio.write(b"a,64e39540\nb,64e3")
+            wait_for(lambda: client.status().workers == 1)
+            radio.write(b"9540\nc," + b"00" * 2_000_000 + b"\nd,64e39540")
+        receipt = relaying.result()
+    assert (receipt.counted, [refusal.source for refusal in receipt.refusals]) == (3, ["line 3"])
+
+
+def test_a_frame_can_be_written_into_a_pipe(rows_file, tmp_path):
+    os.mkfifo(radio := tmp_path / "radio")
+    with os.fdopen(os.open(radio, os.O_RDONLY | os.O_NONBLOCK), "rb") as link:
+        run("encode", rows_file, "--plan", PLAN_FILE, "--id", "a", "--raw", "-o", radio)
+        assert link.read() == encode(rows_file, "a", PLAN).frame
+
+
+def test_a_saved_signal_for_a_lost_plan_is_not_made_again(aggregator):
+    encode(table(4), "a", PLAN)
+    rounded_otherwise = msgspec.structs.replace(PLAN, unit=2.0000001)
+    with pytest.raises(FedshotError, match=r"UNKNOWN_PLAN.*new seed"):
+        send(table(4), "a", aggregator(rounded_otherwise).address, plan=rounded_otherwise)
 
 
 def test_a_plan_file_cannot_hold_waves():

@@ -5,7 +5,7 @@ from fedshot_worker.consent import Consent
 from fedshot_worker.endpoint import Endpoint
 from fedshot_worker.fleet import Fleet, encode, send
 from fedshot_worker.receipt import Receipt
-from fedshot_worker.relays import read_frames, read_signal_files, relay
+from fedshot_worker.relays import read_frames, read_signal_files, relay, relay_frames
 from fedshot_worker.single import Signal
 
 __all__ = [
@@ -20,5 +20,6 @@ __all__ = [
     "read_frames",
     "read_signal_files",
     "relay",
+    "relay_frames",
     "send",
 ]

@@ -16,7 +16,7 @@ from fedshot.plan import Plan
 from fedshot.result import Result
 from fedshot.v1 import fedshot_pb2 as pb
 from fedshot.v1.fedshot_pb2_grpc import AggregatorStub
-from fedshot.wire import ACCEPTED, EXPLANATIONS, OUTCOME_NAMES, Role, Signals, join_ids
+from fedshot.wire import ACCEPTED, EXPLANATIONS, OUTCOME_NAMES, Address, Role, Signals, join_ids
 from fedshot_worker.endpoint import Endpoint, as_endpoint
 from fedshot_worker.single import Signal
 
@@ -179,7 +179,7 @@ class Client:
             return f"{address} does not speak TLS; leave out the CA and the token"
         if not _is_retryable(error):
             return f"the aggregator at {address} refused the call ({error.code().name}): {details}"
-        cause = details.rpartition("last error: ")[2].rpartition(f"{address}: ")[2]
+        cause = details.rpartition("last error: ")[2].rpartition(f":{Address.parse(address).port}: ")[2]
         if not self.endpoint.uses_tls and "last error" in details and "refused" not in cause:
             cause += "; if it uses TLS, give --ca and a token"
         return f"cannot reach the aggregator at {address} after {self.endpoint.timeout:g} s: {cause}"

@@ -29,6 +29,8 @@ class Endpoint:
 
     def __post_init__(self) -> None:
         Address.parse(self.address)
+        if not self.timeout >= 0:
+            raise InputError("the timeout must be zero or more seconds")
         if not all(map(TOKEN.fullmatch, self.tokens)):
             raise InputError("a token is not in the form that `fedshot credentials` writes")
 

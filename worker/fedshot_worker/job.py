@@ -44,6 +44,11 @@ class Job:
                     advance(len(answer))
                 else:
                     answer, size = client.submit_each(within_budget(saved.signals, budget), advance)
+                if pb.UNKNOWN_PLAN in answer:
+                    raise FedshotError(
+                        "UNKNOWN_PLAN: the signal answers a plan that the aggregator does not have, and "
+                        "a worker makes one signal for a study; serve that plan, or give the study a new seed"
+                    )
                 outcomes = np.frombuffer(answer, np.uint8).copy()
                 # The aggregator was sent a repeat, but to the owner these are new rows that it refuses.
                 outcomes[saved.changed & (outcomes == pb.ALREADY_COUNTED)] = pb.CONFLICT

@@ -1,6 +1,8 @@
 """Signals that travel as files or radio frames, and the gateway that passes them on in batches."""
 
+from codecs import BOM_UTF8
 from collections.abc import Iterable, Iterator
+from io import BufferedIOBase
 from pathlib import Path
 
 from fedshot import limits
@@ -18,6 +20,7 @@ from fedshot_worker.single import Malformed, Signal
 # Well inside the aggregator's limits, so that a batch crosses a thin link before its deadline.
 BATCH_SIGNALS = 1 << 14
 BATCH_BYTES = 1 << 20
+LONGEST_LINE = limits.MAX_BITS // 4 + 1024
 
 
 def batch_size(width: int) -> int:
@@ -35,13 +38,13 @@ def read_signal_files(paths: Iterable[str | Path]) -> Iterator[Signal | Refused]
                 yield _unreadable(str(file), error)
 
 
-def read_frames(lines: Iterable[bytes], plan: Plan) -> Iterator[Signal | Refused]:
+def read_frames(lines: Iterable[bytes], plan: Plan, first_line: int = 1) -> Iterator[Signal | Refused]:
     """From lines of an id, a comma and a payload in hexadecimal. A frame does not name its plan."""
     bits = build_estimator(plan).layout.bits
-    for number, line in enumerate(lines, 1):
+    for number, line in enumerate(lines, first_line):
         if line.strip():
             try:
-                worker, digits = line.decode("utf-8-sig").rsplit(",", 1)
+                worker, digits = line.removeprefix(BOM_UTF8).decode().rsplit(",", 1)
                 yield Signal.from_frame(plan.fingerprint, worker, bytes.fromhex(digits), bits)
             except Malformed as error:
                 yield _unreadable(f"line {number}", error)
@@ -56,32 +59,56 @@ def relay(
     advance: Advance = ignore_progress,
 ) -> Receipt:
     """Send signals in batches. A bad one is reported in the receipt, and costs the others nothing."""
+    with Client(server) as client:
+        return _send_batches(client, signals, advance)
+
+
+def relay_frames(
+    file: BufferedIOBase,
+    plan: Plan,
+    server: Endpoint | str = DEFAULT_ADDRESS,
+    *,
+    advance: Advance = ignore_progress,
+) -> Receipt:
+    """`relay` the lines of `read_frames` as they arrive, so that none waits in a pipe for a batch to fill."""
+    receipt, unfinished, number = Receipt(), b"", 1
+    with Client(server) as client:
+        while True:
+            arrived = file.read1(BATCH_BYTES)
+            *lines, unfinished = (unfinished + (arrived or b"\n")).split(b"\n")
+            unfinished = unfinished[:LONGEST_LINE]  # it will be refused whatever follows
+            receipt += _send_batches(client, read_frames(lines, plan, number), advance)
+            number += len(lines)
+            if not arrived:
+                return receipt
+
+
+def _send_batches(client: Client, signals: Iterable[Signal | Refused], advance: Advance) -> Receipt:
     receipt = Receipt()
     pending: dict[tuple[int, int], tuple[list[bytes], list[bytes]]] = {}  # ids and frames, by plan and bits
-    with Client(server) as client:
 
-        def flush(key: tuple[int, int]) -> None:
-            ids, frames = pending.pop(key)
-            batch = Signals(*key, ids, b"".join(frames))
-            receipt.add(batch, *client.submit_batch(batch))
-            advance(len(batch))
+    def flush(key: tuple[int, int]) -> None:
+        ids, frames = pending.pop(key)
+        batch = Signals(*key, ids, b"".join(frames))
+        receipt.add(batch, *client.submit_batch(batch))
+        advance(len(batch))
 
-        for signal in signals:
-            if isinstance(signal, Refused):
-                receipt.refuse(signal)
-            elif not is_valid_id(worker := signal.worker.encode(errors="surrogatepass")):
-                receipt.refuse_worker(worker, pb.BAD_ID)
-            elif len(signal.payload) > limits.MAX_BITS:
-                receipt.refuse_worker(worker, pb.WRONG_LENGTH)
-            else:
-                key = (signal.plan, len(signal.payload))
-                ids, frames = pending.setdefault(key, ([], []))
-                ids.append(worker)
-                frames.append(signal.frame)
-                if len(ids) >= batch_size(len(frames[0])):
-                    flush(key)
-        for key in list(pending):
-            flush(key)
+    for signal in signals:
+        if isinstance(signal, Refused):
+            receipt.refuse(signal)
+        elif not is_valid_id(worker := signal.worker.encode(errors="surrogatepass")):
+            receipt.refuse_worker(worker, pb.BAD_ID)
+        elif len(signal.payload) > limits.MAX_BITS:
+            receipt.refuse_worker(worker, pb.WRONG_LENGTH)
+        else:
+            key = (signal.plan, len(signal.payload))
+            ids, frames = pending.setdefault(key, ([], []))
+            ids.append(worker)
+            frames.append(signal.frame)
+            if len(ids) >= batch_size(len(frames[0])):
+                flush(key)
+    for key in list(pending):
+        flush(key)
     return receipt
 
 

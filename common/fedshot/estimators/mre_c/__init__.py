@@ -61,7 +61,8 @@ class MreC(Estimator):
     def encode(self, objectives: Objectives, public: Noise) -> Ints:
         tree, penalty = self.tree, self.plan.frame.penalty
         codes = np.zeros((len(self.layout.sizes), len(objectives.z)), np.int64)
-        # The pooled fit weights rows equally, so a worker counts in proportion to its rows.
+        # The pooled fit weights rows equally, so a worker counts in proportion to its rows. The aggregator
+        # adds the penalty once for each worker, and a worker of another weight sends the difference.
         weight = objectives.n / self.plan.study.mean_rows
         centres: Floats = np.zeros(tree.d)
         if tree.votes > 1:
@@ -72,7 +73,7 @@ class MreC(Estimator):
         def gradient(nodes: Ints) -> Floats:
             points = centres + tree.offsets(nodes)
             own = objectives.gradient(points)
-            return own + penalty.gradient(points) if self.plan.study.ridge else own
+            return own if weight == 1 else own + (1 - 1 / weight) * penalty.gradient(points)
 
         for slot, draws in enumerate(self._draws(public)):
             levels = self._levels(slot, draws)
@@ -119,7 +120,9 @@ class MreC(Estimator):
         return self._answer(tally).field()
 
     def _answer(self, tally: Tally) -> Answer:
-        return Answer(self.plan, self.tree, Evidence.read(tally, self.tree, self.scales))
+        return Answer(
+            self.plan, self.tree, Evidence.read(tally, self.tree, self.scales, self.plan.frame.penalty)
+        )
 
     def _draws(self, public: Noise) -> Ints:
         """(sub-signals, k) words. The low bits of one choose a leaf, and its high half a level."""

@@ -57,7 +57,7 @@ def level_codes(depth: int) -> int:
 def default_bits(draft: Plan) -> int:
     """The paper's d·log₂(mn), and room for two sub-signals at least."""
     study, d = draft.study, draft.frame.d
-    two = _bits(_practical_grid(draft) ** d) + _signal_bits(d, MAX_LEAF_BITS // d, 2)
+    two = _bits(_practical_grid(draft) ** d) + _signal_bits(draft, MAX_LEAF_BITS // d, 2)
     return max(two, math.ceil(d * math.log2((study.workers or 1) * study.mean_rows)))
 
 
@@ -104,12 +104,12 @@ def _paper(draft: Plan) -> tuple[Tree, Floats, int]:
 def _practical(draft: Plan) -> tuple[Tree, Floats, int]:
     """The deepest tree that the fleet fills, with as many sub-signals as fit."""
     m, d, grid = draft.study.workers, draft.frame.d, _practical_grid(draft)
-    if _bits(grid**d) + _signal_bits(d, 3, 1) > draft.bits:
+    if _bits(grid**d) + _signal_bits(draft, 3, 1) > draft.bits:
         grid = 1
     budget = draft.bits - _bits(grid**d)
     exact = draft.frame.loss.quadratic and draft.study.refine
     for depth in range(max(2, (QUADRATIC_LEAF_BITS if exact else MAX_LEAF_BITS) // d), 0, -1):
-        count = max(1, sum(_signal_bits(d, depth, k) <= budget for k in range(1, MAX_SUB_SIGNALS + 1)))
+        count = max(1, sum(_signal_bits(draft, depth, k) <= budget for k in range(1, MAX_SUB_SIGNALS + 1)))
         root_share = ROOT_SHARE if count == 1 else 1 / count
         if depth > 2 and budget < _bits(level_codes(depth)) + EXPONENT_BITS + 2 * d:
             continue
@@ -147,9 +147,12 @@ def _grid(resolution: float, d: int, bits: int) -> int:
     return max(1, min(int(2 / resolution) - 1, 1 << (min(bits, MAX_VOTE_BITS) // d)))
 
 
-def _signal_bits(d: int, depth: int, count: int) -> int:
+def _signal_bits(draft: Plan, depth: int, count: int) -> int:
     """For this many sub-signals. Many narrow ones beat a few wide ones, until rounding is the main noise."""
-    return count * (_bits(level_codes(depth)) + EXPONENT_BITS + d * (3 + int(math.log2(count) / 2)))
+    width = 3 + int(math.log2(count) / 2)
+    if draft.frame.loss.quadratic:  # an exact fit to many rows has little other noise
+        width += min(int(math.log2(draft.study.mean_rows) / 3), 4)
+    return count * (_bits(level_codes(depth)) + EXPONENT_BITS + draft.frame.d * width)
 
 
 def _channel(draft: Plan, bits: int) -> Channel:
@@ -167,7 +170,7 @@ def _scales(draft: Plan, tree: Tree) -> list[float]:
     rows, origin = stand_ins(draft), np.zeros(tree.d)
     corners = np.random.default_rng(0).choice([-1.0, 1.0], (len(rows.z), tree.d)) * tree.resolution / 2
     at_origin = rows.gradient(origin)
-    step = _size(rows.gradient(corners) - at_origin + corners @ draft.frame.penalty.curvature)
+    step = _size(rows.gradient(corners) - at_origin)
     noise = _size(at_origin) / draft.study.mean_rows**0.5
     return [math.hypot(noise, step), *(step / 2**level for level in range(tree.depth))]
 

@@ -7,6 +7,7 @@ import numpy as np
 from fedshot.arrays import Floats, Ints
 from fedshot.estimators.mre_c.steps import Nodes
 from fedshot.estimators.mre_c.tree import Tree
+from fedshot.objective import Quadratic
 from fedshot.tally import Tally
 
 # A cell is a vote followed by a node, and its columns are a count and the sum of Δ over its level's scale.
@@ -45,7 +46,7 @@ class Evidence:
     parts: Groups
 
     @classmethod
-    def read(cls, tally: Tally, tree: Tree, scales: Floats) -> "Evidence":
+    def read(cls, tally: Tally, tree: Tree, scales: Floats, penalty: Quadratic) -> "Evidence":
         sums, all_cells = tally.sums, tally.cells
         groups = (np.cumsum(np.bincount(tally.groups) > 0) - 1)[tally.groups]
 
@@ -65,7 +66,11 @@ class Evidence:
             node_cells & node_mask,
         )
         levels = tree.levels(numbers)
+        points = tree.centres(own_votes) + tree.offsets(numbers)
+        steps = tree.offsets(numbers) - tree.offsets(numbers >> tree.d)
+        known = np.where(levels[:, None] > 0, steps @ penalty.curvature, penalty.gradient(points))
         parts.sums[:] *= scales[levels][parts.owners, None]
+        parts.sums[:] += parts.counts[:, None] * known.take(parts.owners, axis=0)
 
         parent_cells = cells(tree, own_votes, numbers >> tree.d)
         parents = np.searchsorted(node_cells, parent_cells)
@@ -74,8 +79,8 @@ class Evidence:
             candidates=np.searchsorted(votes, own_votes),
             levels=levels,
             parents=np.where(node_cells[parents] == parent_cells, parents, -1),
-            points=tree.centres(own_votes) + tree.offsets(numbers),
-            steps=tree.offsets(numbers) - tree.offsets(numbers >> tree.d),
+            points=points,
+            steps=steps,
             counts=counts,
             means=add_by(parts.owners, parts.sums, len(counts)) / counts[:, None],
         )

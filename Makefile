@@ -5,7 +5,7 @@ PROTOC = $(BIN)/python -m grpc_tools.protoc -Ifedshot/v1=proto proto/fedshot.pro
 STUBS = --python_out=$(1) --grpc_python_out=$(1) --mypy_out=$(1) --mypy_grpc_out=$(1)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: figure demo test test-long lint stubs
+.PHONY: figure demo test test-long test-deploy lint stubs
 
 demo: $(READY)
 	$(BIN)/fedshot demo
@@ -15,6 +15,9 @@ test: $(READY)-dev
 
 test-long: $(READY)-dev
 	$(BIN)/pytest -n 2 -m "slow and not docker"
+
+test-deploy: $(READY)-dev
+	$(BIN)/pytest -m "docker or kubernetes or namespaces" tests/deployment
 
 lint: $(READY)-dev
 	$(BIN)/ruff check .

@@ -1,0 +1,31 @@
+import subprocess
+from contextlib import closing
+
+import pytest
+
+from deployment.support import ROOT, need
+
+NEEDS = {
+    "docker": "a Docker engine",
+    "kubernetes": "kube-apiserver and etcd",
+    "namespaces": "root and nftables",
+}
+
+
+def pytest_collection_modifyitems(config, items):
+    """These take minutes and change the machine, so they run only where `-m` names them."""
+    for item in items:
+        for marker, needs in NEEDS.items():
+            if item.get_closest_marker(marker) and marker not in config.option.markexpr:
+                item.add_marker(pytest.mark.skip(f"needs {needs}: run `make test-deploy`"))
+
+
+@pytest.fixture(scope="session")
+def engine():
+    """A Docker client, once the image is built."""
+    import docker
+
+    need("docker")
+    subprocess.run(["docker", "compose", "build", "--quiet"], cwd=ROOT, check=True)
+    with closing(docker.from_env(timeout=300)) as client:
+        yield client

@@ -1,0 +1,146 @@
+"""docker-compose.yml, on a real engine."""
+
+import json
+import os
+import re
+import subprocess
+
+import pytest
+
+from deployment.support import ROOT, files_in, output_of, rehearsed, write_case
+from fedshot.simulation import Experiment, simulate
+from harness import wait_for
+
+pytestmark = pytest.mark.docker
+
+
+class Project:
+    def __init__(self, engine):
+        self.engine, self.name, self.settings = engine, f"fedshot-test-{os.urandom(4).hex()}", {}
+        self.command = ["docker", "compose", "--project-directory", str(ROOT), "-p", self.name]
+        self.process = None
+
+    def containers(self, service=None):
+        labels = [f"com.docker.compose.project={self.name}"]
+        labels += [f"com.docker.compose.service={service}"] if service else []
+        return self.engine.containers.list(all=True, filters={"label": labels}, ignore_removed=True)
+
+    def start(self, **settings):
+        self.settings = os.environ | {name: str(value) for name, value in settings.items()}
+        pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        self.process = subprocess.Popen(
+            [*self.command, "up", "--build"], env=self.settings, text=True, **pipes
+        )
+
+    def finish(self, but=None):
+        """Returns what `up` printed, and the result."""
+        printed = self.process.communicate(timeout=500)[0]
+        assert self.process.returncode == 0, printed
+        states = {c.name: (c.status, c.attrs["State"]["ExitCode"]) for c in self.containers() if c != but}
+        assert set(states.values()) == {("exited", 0)}, printed
+        report = output_of(
+            *self.command, "run", "--rm", "--no-deps", "-T", "report", "--json", env=self.settings
+        )
+        return printed, json.loads(report)
+
+    def up(self, **settings):
+        self.start(**settings)
+        return self.finish()
+
+    def counted(self):
+        """So far, from the state itself."""
+        running = [c for c in self.containers("aggregator") if c.status == "running"]
+        command = ["fedshot", "result", "--state=/state/current/state.db", "--json"]
+        status, (printed, _) = running[0].exec_run(command, demux=True) if running else (1, (None, None))
+        return 0 if status else json.loads(printed)["workers"]
+
+
+@pytest.fixture
+def project(engine):
+    project = Project(engine)
+    yield project
+    project.process.kill()
+    output_of(*project.command, "down", "--volumes")
+
+
+def assert_as_good_as_simulate(result, m, instances):
+    """The first instance has the very rows and noise of the containers."""
+    same, many = simulate([Experiment("poisson", "mre-c", m, 200, 2, 256, k) for k in (1, instances)])
+    print(f"m = {m}: error {result['error']:.5f}, and simulate's mean {many.mean_error:.5f}")
+    assert (result["method"], result["workers"], result["reliable"]) == ("mre-c", m, True)
+    assert result["error"] == pytest.approx(same.mean_error, rel=1e-3)
+    assert result["error"] <= 3 * many.mean_error
+
+
+def test_the_defaults_run_all_of_mre_c_and_later_runs_lose_no_result(project):
+    printed, first = project.up()
+    assert re.search(r"term +estimate +truth", printed)
+    assert "tls=true" in printed.lower()
+    assert_as_good_as_simulate(first, 10_000, 10)
+    vote = first["details"]["vote"]
+    # Votes are local minimisers, so they gather on the few grid points around the truth.
+    assert 1 < vote["candidates"] < vote["grid_points"]
+    assert vote["leading"][1]["votes"] > 100
+    assert first["details"]["sub_signals"]["eliminated"] > 0
+
+    assert {c.image.id for c in project.containers()} == {project.engine.images.get("fedshot:local").id}
+    assert {c.attrs["Config"]["User"] for c in project.containers()} == {"10001:10001"}
+    secrets = {
+        s: set(files_in(project.containers(s)[0], "/secrets")) for s in ("aggregator", "workers", "report")
+    }
+    assert secrets == {
+        "aggregator": {f"aggregator/{name}" for name in ("ca.pem", "server.pem", "server.key", "token.key")},
+        "workers": {"workers/ca.pem", "workers/fleet.token"},
+        "report": {"operator/ca.pem", "operator/operator.token"},
+    }
+
+    _, other = project.up(WORKERS=3000, ROWS=2, BITS=64, METHOD="waves", CONTAINERS=3, SET="patience=1")
+    assert (other["workers"], other["bits"], other["method"]) == (3000, 64, "waves")
+    assert len(other["details"]["waves"]) > 1
+    assert len(project.containers("workers")) == 3
+
+    for _ in range(2):  # after other settings, and then after the same
+        printed, again = project.up()
+        assert "has finished before" in printed
+        assert again == first
+
+
+def test_100_000_workers_outlast_restarts_of_the_aggregator_and_a_lost_container(project):
+    project.start(WORKERS=100_000)
+    before = wait_for(project.counted, 200)
+    [aggregator], lost = project.containers("aggregator"), project.containers("workers")[0]
+    wait_for(lambda: aggregator.reload() or aggregator.attrs["State"]["Health"]["Status"] == "healthy")
+    aggregator.restart()
+    wait_for(lambda: project.counted() > before + 10_000, 200)
+    aggregator.restart(timeout=0)  # SIGKILL
+    assert wait_for(project.counted) < 100_000
+    lost.restart(timeout=0)
+    assert_as_good_as_simulate(project.finish()[1], 100_000, 4)
+
+
+def test_an_interrupted_run_resumes(project):
+    project.start(WORKERS=30_000, ROWS=1)
+    wait_for(project.counted, 200)
+    output_of(*project.command, "kill", env=project.settings)
+    project.process.communicate(timeout=100)
+    printed, result = project.up(WORKERS=30_000, ROWS=1, CONTAINERS=3)
+    assert re.search(r"[1-9][\d,]* already counted", printed)
+    [same] = simulate([Experiment("poisson", "mre-c", 30_000, 1, 2, 256)])
+    assert (result["workers"], result["error"]) == (30_000, pytest.approx(same.mean_error, rel=1e-3))
+
+
+def test_a_study_and_table_of_ones_own(project, tmp_path):
+    expected = write_case(tmp_path, [f"site {number}" for number in range(150)], 4, method="surrogate")
+    own = {"STUDY": tmp_path / "study.toml", "DATA": tmp_path / "all.csv"}
+    printed, result = project.up(**own)
+    assert "from the pooled fit" in printed
+    assert (result["workers"], result["estimate"]) == (150, pytest.approx(expected))
+
+    own["DATA"].write_text("".join(own["DATA"].read_text().splitlines(keepends=True)[:-100]))
+    assert project.up(**own)[1]["estimate"] == pytest.approx(rehearsed(tmp_path)) != expected
+
+    own["DATA"].write_text("x,site\n1,a\n")
+    project.start(**own)
+    assert "unknown column 'y'" in project.process.communicate(timeout=200)[0]
+    assert project.process.returncode != 0
+    assert "running" not in {container.status for container in project.containers()}

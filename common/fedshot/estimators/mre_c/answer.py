@@ -17,6 +17,7 @@ from fedshot.result import Finding
 
 FEWEST_WORKERS = 10
 MOST_ABSENT = 0.1  # share of workers whose cubes miss the estimate
+OVERHANG = 1.25  # how far a fit holds, in half edges from a cube's centre
 SHOWN_VOTES = 16
 SHOWN_NODES = 256
 
@@ -79,7 +80,7 @@ class Answer:
             message = "the gradients vary more than the tree resolves; lower `radius` or raise `bits`"
             findings.append(Finding("poor-fit", message))
 
-        outside = np.abs(self.centres - refined.point).max(axis=1) > self.tree.resolution * (1 + 1e-9)
+        outside = np.abs(self.centres - refined.point).max(axis=1) > self.tree.resolution * OVERHANG
         absent = voters[outside].sum() / voters.sum()
         # The gradient of a quadratic loss is known beyond the cube in which it was measured.
         fatal = not (self.plan.frame.loss.quadratic and study.refine)

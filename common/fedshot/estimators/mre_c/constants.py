@@ -22,7 +22,7 @@ MAX_VOTE_BITS = 24
 MAX_SUB_SIGNALS = 64
 
 FEWEST_PER_LEAF, ROWS_PER_LEAF = 3, 50  # sub-signals of all levels but the root, and the rows behind them
-VOTE_SPREADS = 4  # the grid's spacing, in standard deviations of a local minimiser
+VOTE_SPREADS = 3  # the grid's spacing, in standard deviations of a local minimiser
 ROOT_SHARE = 0.4  # of lone sub-signals that go to level 0
 DECAY = 0.6  # of the chance of each further level, where m is unknown
 PRIVATE_REACH = 6.0  # in typical sizes of Δ

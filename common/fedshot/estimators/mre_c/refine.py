@@ -36,8 +36,12 @@ class Refined:
 
     @property
     def uncertainty(self) -> Uncertainty | None:
-        covariance = self.shifts.T @ self.shifts + np.outer(self.bias, self.bias)
-        return Uncertainty(covariance, len(self.shifts) - 1, self.shifts) if len(self.shifts) > 1 else None
+        if len(self.shifts) < 2:
+            return None
+        noise, bias = self.shifts.T @ self.shifts, np.outer(self.bias, self.bias)
+        return Uncertainty(
+            noise + bias, len(self.shifts) - 1, self.shifts, bool(bias.trace() > noise.trace())
+        )
 
 
 def refine(evidence: Evidence, gradients: Floats, tree: Tree, quadratic: bool) -> Refined | None:

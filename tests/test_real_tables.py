@@ -47,7 +47,8 @@ def rehearsals(name, seeds, worker_column=None, bits_each=None):
     print(
         f"{name} by {worker_column}: {results[0].method}, {results[0].max_payload_bits} bits, median z "
         f"{np.median(distances):.2f}, worst {distances.max():.2f}, {sum(r.reliable for r in results)} of "
-        f"{seeds} reliable, standard errors {ratios.min():.2f} to {ratios.max():.2f} of statsmodels'"
+        f"{seeds} reliable, standard errors {ratios.min():.2f} to {ratios.max():.2f} of statsmodels', "
+        f"{sum('approximate-errors' in kinds(r, fatal=False) for r in results)} called approximate"
     )
     return results, distances, ratios
 

@@ -61,6 +61,15 @@ def term_means(study: Study, model: Model) -> Floats:
     return np.array([np.prod([mean_and_spread(study, f)[0] for f in term.factors]) for term in model.terms])
 
 
+def term_steps(plan: Plan) -> Floats:
+    """How far each term differs between typical rows: 1 for a level, a spread for a number, 0 if constant."""
+
+    def step(factor: Factor) -> float:
+        return 1.0 if factor.level is not None else mean_and_spread(plan.study, factor)[1]
+
+    return np.array([np.prod([*map(step, term.factors), bool(term.factors)]) for term in plan.model.terms])
+
+
 def term_ranges(study: Study, model: Model) -> tuple[Floats, Floats]:
     """The lowest and highest value of each column of the design matrix."""
     ranges = []

@@ -18,13 +18,14 @@ from fedshot.estimators import build_estimator
 from fedshot.estimators.base import Estimate, Wave
 from fedshot.estimators.forms.schedule import Scheduled, describe
 from fedshot.inference import distance, invert, sandwich
-from fedshot.marginals import level_direction, z_spreads
+from fedshot.marginals import level_direction, term_steps, z_spreads
 from fedshot.result import Finding
 from fedshot.tally import MAX_GROUPS, Tally
 
 LONGEST_STEP = 1.5  # root mean square move in eta
 PRIOR_PRECISION = 1.0  # of a standardised coefficient; steadies the first centres, and no result
 ROUGH = 0.25  # standard errors from the pooled fit; centres so far off also distort the curvature
+DISTORTED = 0.1  # relative error of the curvature, and so of standard errors
 TINY = 1e-300
 
 
@@ -110,7 +111,9 @@ class NewtonWaves(Scheduled):
             missed = float(np.sqrt(random + (counts @ (weights * biases)) ** 2 / counts.sum()))
             details["excess"] = float(np.hypot(coarse, missed))
             findings += check_excess(coarse, missed, "too few workers came in the early waves")
-            uncertainty = replace(uncertainty, approximate=missed > ROUGH and not self.plan.study.epsilon)
+            centre = np.average([part.centre for part in parts], axis=0, weights=weights * counts)
+            rough = missed > ROUGH or self._curvature_error(point - centre) > DISTORTED
+            uncertainty = replace(uncertainty, approximate=rough and not self.plan.study.epsilon)
         clipped = weights @ [part.clipped for part in parts] / (weights @ counts)
         return Estimate(
             point,
@@ -130,6 +133,12 @@ class NewtonWaves(Scheduled):
     @abstractmethod
     def remarks(self, clipped: float) -> list[Finding]:
         """What to say of this many clipped signals."""
+
+    def _curvature_error(self, move: Floats) -> float:
+        """Curvature is measured at the centres. A move changes it by about the largest change in eta."""
+        if self.plan.frame.loss.scaled:
+            return 0.0
+        return float(np.abs(self.plan.frame.basis @ move * term_steps(self.plan)).max())
 
     def _weigh(self, parts: list[Sums], point: Floats, dispersion: float) -> tuple[Floats, Floats, Floats]:
         """Each wave's weight, with the variance and the bias that its distance from `point` adds to a

@@ -6,10 +6,9 @@ They join the `fedshot` command in this script only, and so report errors as it 
 import fcntl
 import hashlib
 import math
-import shlex
 import shutil
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -18,7 +17,7 @@ import numpy as np
 from typer import Option
 
 from fedshot.design import read_rows
-from fedshot.errors import InputError
+from fedshot.errors import FedshotError, InputError
 from fedshot.files import write_private
 from fedshot.plan import Plan
 from fedshot.pooled import pooled_fit
@@ -26,10 +25,11 @@ from fedshot.rows import Rows
 from fedshot.simulation import SyntheticFleet
 from fedshot.study_file import parse_settings
 from fedshot.summary import number, verdict
+from fedshot.text import aligned
 from fedshot_cli.connection import Server, endpoint
 from fedshot_cli.main import app, main
 from fedshot_cli.options import Json
-from fedshot_cli.output import note, print_table, show_result
+from fedshot_cli.output import note, show_result
 from fedshot_server import TokenKey, load_plan, make_credentials, read_result
 from fedshot_server.ledger import Ledger
 from fedshot_server.stores import open_store
@@ -77,7 +77,7 @@ def setup(
     settings: Annotated[str, Option("--set", envvar="SET")] = "",
 ) -> None:
     """Plan the study, choose its state, hand out credentials, and list the parts that are to be sent."""
-    keys = {"method": method, "bits": bits} | parse_settings(shlex.split(settings))
+    keys = {"method": method, "bits": bits} | parse_settings(settings.split())
     keys = {key: value for key, value in keys.items() if value is not None}
     if STUDY.is_char_device() != DATA.is_char_device():  # a file that is not given is /dev/null
         raise InputError("give both STUDY and DATA, or neither")
@@ -142,6 +142,8 @@ def work(server: Server) -> None:
         else:
             receipt = send_simulated(part.simulated, part, aggregator)
         receipt.raise_if_refused()
+        if receipt.stale:  # an epsilon is spent once
+            note(f"{receipt.stale:,} signal(s) were saved before their rows changed, and stand.")
         note(
             f"Part {part.index + 1} of {part.count}: "
             f"{receipt.counted:,} counted, {receipt.already_counted:,} already counted"
@@ -149,21 +151,12 @@ def work(server: Server) -> None:
 
 
 def unsent_parts() -> Iterator[Part]:
-    """Replicas are not told their numbers, so each locks a free part. Then it waits, in case another dies."""
-    for lock in (fcntl.LOCK_EX | fcntl.LOCK_NB, fcntl.LOCK_EX):
-        for path in sorted(UNSENT.glob("[0-9]*")):
-            try:
-                file = path.open("rb")
-            except FileNotFoundError:
-                continue
-            with file:
-                try:
-                    fcntl.flock(file, lock)
-                except BlockingIOError:
-                    continue
-                if path.exists():
-                    yield msgspec.json.decode(file.read(), type=Part)
-                    path.unlink()
+    """Replicas are not told their numbers, so each takes the parts that no other has locked."""
+    for path in sorted(UNSENT.glob("[0-9]*")):
+        with suppress(FileNotFoundError, BlockingIOError), path.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            yield msgspec.json.decode(path.read_bytes(), type=Part)
+            path.unlink()
 
 
 def send_simulated(fleet: SyntheticFleet, part: Part, aggregator: Endpoint) -> Receipt:
@@ -188,21 +181,25 @@ def report(server: Server, as_json: Json = False) -> None:
     """Close the study, and print its estimate beside the truth or the pooled fit."""
     if not is_finished():
         if any(UNSENT.glob("[0-9]*")):  # closing cannot be undone
-            raise InputError("some workers have not sent; run `docker compose up` again")
+            raise FedshotError("some workers have not sent; run `docker compose up` again")
         secrets = SECRETS / "operator"
         operator = endpoint(server, secrets / "ca.pem", secrets / "operator.token", None, PATIENCE_SECONDS)
         with Client(operator) as client:
             client.close_study()
     result, reference = read_result(STATE), msgspec.json.decode(REFERENCE.read_bytes(), type=Reference)
+    if not result.estimate:
+        raise FedshotError("the study closed before any signal was counted")
     beside = dict(zip(result.estimate, reference.values, strict=True))
     error = math.dist(result.estimate.values(), beside.values())
     if as_json:
         show_result(result, as_json=True, extra={"reference": beside, "error": error})
         return
-    table = [[term, number(result.estimate[term]), number(value)] for term, value in beside.items()]
-    print_table(["term", "estimate", reference.name], table)
-    print(f"Error: {number(error)} from the {reference.name}, with {result.workers:,} workers")
-    print(f"Verdict: {verdict(result)}")
+    rows = [[term, number(result.estimate[term]), number(value)] for term, value in beside.items()]
+    print(  # at once, since the aggregator prints at the same time
+        f"{aligned(['term', 'estimate', reference.name], rows)}\n"
+        f"Error: {number(error)} from the {reference.name}, with {result.workers:,} workers\n"
+        f"Verdict: {verdict(result)}"
+    )
 
 
 if __name__ == "__main__":

@@ -4,11 +4,13 @@ import json
 import os
 import re
 import subprocess
+import time
 
 import pytest
 
 from deployment.support import ROOT, files_in, output_of, rehearsed, write_case
 from fedshot.simulation import Experiment, simulate
+from fedshot_server import TokenKey
 from harness import wait_for
 
 pytestmark = pytest.mark.docker
@@ -32,11 +34,11 @@ class Project:
             [*self.command, "up", "--build"], env=self.settings, text=True, **pipes
         )
 
-    def finish(self, but=None):
+    def finish(self):
         """Returns what `up` printed, and the result."""
         printed = self.process.communicate(timeout=500)[0]
         assert self.process.returncode == 0, printed
-        states = {c.name: (c.status, c.attrs["State"]["ExitCode"]) for c in self.containers() if c != but}
+        states = {c.name: (c.status, c.attrs["State"]["ExitCode"]) for c in self.containers()}
         assert set(states.values()) == {("exited", 0)}, printed
         report = output_of(
             *self.command, "run", "--rm", "--no-deps", "-T", "report", "--json", env=self.settings
@@ -48,10 +50,17 @@ class Project:
         return self.finish()
 
     def counted(self):
-        """So far, from the state itself."""
+        """So far. 0 while the aggregator is away."""
+        time.sleep(1)  # each call starts a process
         running = [c for c in self.containers("aggregator") if c.status == "running"]
-        command = ["fedshot", "result", "--state=/state/current/state.db", "--json"]
-        status, (printed, _) = running[0].exec_run(command, demux=True) if running else (1, (None, None))
+        if not running:
+            return 0
+        key = TokenKey(files_in(running[0], "/secrets")["aggregator/token.key"].strip())
+        status, (printed, _) = running[0].exec_run(
+            "fedshot status --ca=/secrets/aggregator/ca.pem --json",
+            environment={"FEDSHOT_TOKEN": key.issue("operator")},
+            demux=True,
+        )
         return 0 if status else json.loads(printed)["workers"]
 
 
@@ -105,16 +114,15 @@ def test_the_defaults_run_all_of_mre_c_and_later_runs_lose_no_result(project):
         assert again == first
 
 
-def test_100_000_workers_outlast_restarts_of_the_aggregator_and_a_lost_container(project):
+def test_100_000_workers_outlast_restarts_of_the_aggregator(project):
     project.start(WORKERS=100_000)
     before = wait_for(project.counted, 200)
-    [aggregator], lost = project.containers("aggregator"), project.containers("workers")[0]
+    [aggregator] = project.containers("aggregator")
     wait_for(lambda: aggregator.reload() or aggregator.attrs["State"]["Health"]["Status"] == "healthy")
     aggregator.restart()
     wait_for(lambda: project.counted() > before + 10_000, 200)
     aggregator.restart(timeout=0)  # SIGKILL
     assert wait_for(project.counted) < 100_000
-    lost.restart(timeout=0)
     assert_as_good_as_simulate(project.finish()[1], 100_000, 4)
 
 

@@ -119,7 +119,7 @@ def start_pod(engine, tmp_path):
             if not source.exists():
                 source.mkdir(parents=True)
             for path in [source, *source.rglob("*")]:  # in place of fsGroup, which would need root
-                if path.owner() == tmp_path.owner():
+                if path.stat().st_uid == tmp_path.stat().st_uid:
                     path.chmod(0o777)
             mounts[source] = {"bind": mount["mountPath"], "mode": "ro" if mount.get("readOnly") else "rw"}
         running = engine.containers.run(

@@ -173,6 +173,21 @@ def test_a_split_vote_is_not_reliable_where_gradients_cannot_be_extended():
     assert {"split-vote", "edge-of-cube"} & set(kinds(result))
 
 
+@pytest.mark.parametrize("family", ["linear", "huber"])
+def test_a_few_large_workers_far_from_the_rest_are_counted_or_reported(family):
+    large = np.arange(500) % 50 == 0
+    rows = unlike_workers(np.where(large, 5000, 200), np.where(large, -1.0, 0.6))
+    result, distance = fitted(made_up_plan(family, 500, 2, 296, method="mre-c"), rows)
+    assert (result.reliable and distance < 3) if family == "linear" else "split-vote" in kinds(result)
+
+
+def test_a_large_penalty_does_not_drown_the_intercept():
+    plan = made_up_plan("linear", 4000, 2, method="mre-c", ridge=1e6)
+    result, _ = fitted(plan, made_up_rows("linear", 4000, 0, 2))
+    assert numbers(result.estimate) == pytest.approx([0.3, 0], abs=0.08)
+    assert result.reliable
+
+
 def test_rows_sorted_by_their_outcome_bias_nothing():
     rows = made_up_rows("linear", 400, 0, 2, 200)
     order = np.lexsort((rows.y, np.repeat(np.arange(400), 200)))

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fedshot.arrays import Floats, Ints
+from fedshot.arrays import Bools, Floats, Ints
 from fedshot.estimators.base import Estimate
 from fedshot.estimators.mre_c.evidence import Evidence
 from fedshot.estimators.mre_c.refine import POOR_FIT, Refined, refine
@@ -17,6 +17,7 @@ from fedshot.result import Finding
 
 FEWEST_WORKERS = 10
 MOST_ABSENT = 0.1  # share of workers whose cubes miss the estimate
+LARGEST_PULL = 1.5  # standard errors by which those workers may pull on it
 OVERHANG = 1.25  # how far a fit holds, in half edges from a cube's centre
 SHOWN_VOTES = 16
 SHOWN_NODES = 256
@@ -88,14 +89,30 @@ class Answer:
         if outside[self.winner]:
             message = "the gradient's root lies past the edge of the cube that won the vote"
             findings.append(Finding("edge-of-cube", message + advice, fatal))
-        elif absent > MOST_ABSENT:
-            message = f"the workers disagree: {absent:.0%} voted for a cube that does not hold the estimate"
+        elif absent > MOST_ABSENT or (outside.any() and self._pull(refined, outside) > LARGEST_PULL):
+            message = f"the workers disagree: {absent:.1%} voted for a cube that does not hold the estimate"
             findings.append(Finding("split-vote", message + advice, fatal))
         if not study.refine and np.abs(refined.point).max() >= 1:  # no grid point is on the edge itself
             findings.append(
                 Finding("edge-of-box", "the root is at the edge of the search box; raise `radius`")
             )
         return findings
+
+    def _pull(self, refined: Refined, outside: Bools) -> float:
+        """How far these candidates' voters would move the estimate, if their gradients ran straight to it."""
+        nodes, voters = self.evidence.nodes, self.evidence.voters
+        roots, count = nodes.levels == 0, len(voters)
+        # Their curvature, as a multiple of the fleet's: workers with more rows have more.
+        weights = ~roots * nodes.counts * 4.0**nodes.levels
+        own, usual = (
+            np.bincount(nodes.candidates, weights * (change * nodes.steps).sum(axis=1), count)
+            for change in (nodes.means, nodes.steps @ refined.curvature)
+        )
+        multiples = np.divide(own, usual, out=np.ones(count), where=usual > 0)
+        gradients = multiples[:, None] * (refined.point - self.centres) @ refined.curvature
+        gradients[nodes.candidates[roots]] += nodes.means[roots]
+        move = np.linalg.pinv(refined.curvature) @ (voters[outside] @ gradients[outside]) / voters.sum()
+        return float((np.abs(move) / (np.linalg.norm(refined.shifts, axis=0) + 1e-100)).max())
 
     def _flat(self, direction: Floats) -> str:
         basis = self.plan.frame.basis

@@ -1,6 +1,7 @@
 """[aggregator] One least-squares fit to the nodes' means, and each group's part in its error."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
@@ -11,7 +12,10 @@ from fedshot.estimators.mre_c.steps import sum_from_root
 
 # How strongly a coefficient is drawn to zero, in sub-signals. It matters only where few nodes bear on it.
 POLYNOMIAL_PRIOR, BUMP_PRIOR = 0.01, 20.0
-PRIOR_WORKERS = 0.5  # how strongly a candidate's own fit is drawn to the common one
+# Anchors should set the gradient's level and not its slope: they share their noise, and where workers differ
+# each candidate's gradient is near zero at its own centre.
+ANCHOR_WEIGHT = 1e-3
+PRIOR_WORKERS = 0.1  # how strongly a candidate's own fit is drawn to the common one
 
 
 @dataclass(frozen=True)
@@ -50,11 +54,14 @@ def fit_window(evidence: Evidence, gradients: Floats, basis: Basis, taper: float
     observed = np.where(linked[:, None], nodes.means[used], gradients[used])
     weights = 1 / np.where(linked, evidence.noise[used], sum_from_root(nodes, evidence.noise)[used])
     weights /= (1 + taper * (((nodes.points[used] - basis.centre) / basis.radius) ** 2).sum(axis=1)) ** 2
+    weights[~linked] *= ANCHOR_WEIGHT
     design = basis.gradients(nodes.points[used])
     _, firsts, siblings = np.unique(evidence.families[used[linked]], return_index=True, return_inverse=True)
     design[linked] -= basis.gradients(parents[used[linked][firsts]])[siblings]
 
-    weighted = design * weights[:, None, None]
+    weighted, owners, own = design * weights[:, None, None], nodes.candidates[used], None
+    if len(evidence.votes) > 1:
+        own = _own_quadratics(design, weighted, owners, basis.monomials(2), evidence.voters.sum())
     normal = _sum_of_products(weighted, design)
     one_signal = weights[linked] @ nodes.steps[used[linked], 0] ** 2 / nodes.counts[used[linked]].sum()
     prior = np.zeros(len(normal))
@@ -68,26 +75,34 @@ def fit_window(evidence: Evidence, gradients: Floats, basis: Basis, taper: float
     residuals = observed - np.tensordot(design, coefficients, 1)
     departures = np.zeros((len(evidence.votes), len(normal)))
 
-    if len(evidence.votes) > 1:
-        # Real workers differ, and those who vote alike are not a fair sample of the fleet. So each
-        # candidate's voters get a quadratic of their own on top, and these are averaged by head count.
-        low, owners, shares = (
-            basis.monomials(2),
-            nodes.candidates[used],
-            evidence.voters / evidence.voters.sum(),
-        )
-        own = add_by(owners, weighted[..., :low].mT @ design[..., :low], len(shares))
-        own += normal[:low, :low] * PRIOR_WORKERS / evidence.voters.sum()
-        pull = weighted[..., :low] @ np.linalg.inv(own)[owners]
-        departures[:, :low] = add_by(owners, (residuals[..., None] * pull).sum(axis=1), len(shares))
+    if own is not None:
+        shares, low = evidence.voters / evidence.voters.sum(), own.shape[2]
+        departures[:, :low] = add_by(owners, (residuals[..., None] * own).sum(axis=1), len(shares))
         residuals -= (design @ departures[owners, :, None])[..., 0]
         coefficients += shares @ departures
         departures -= shares @ departures
-        pull *= shares[owners, None, None]
-        influence[..., :low] += pull - influence @ _sum_of_products(design, pull)
+        own *= shares[owners, None, None]
+        influence[..., :low] += own - influence @ _sum_of_products(design, own)
 
     point = basis.minimise(coefficients)
     return Fit(basis, used, linked, weights, design, influence, residuals, coefficients, departures, point)
+
+
+def _own_quadratics(design: Floats, weighted: Floats, owners: Ints, low: int, workers: float) -> Floats:
+    """The influence of each observation on a quadratic that only its own candidate's voters have.
+
+    Real workers differ, and those who vote alike are no fair sample of the fleet. So each candidate departs
+    from the common fit, and the departures are averaged by head count. What they explain is taken out of
+    `weighted`, in place, so that the common fit does not chase it.
+    """
+    prior = _sum_of_products(weighted[..., :low], design[..., :low]) * PRIOR_WORKERS / workers
+    own = np.empty((*design.shape[:2], low))
+    for first, stop in pairwise([0, *np.flatnonzero(np.diff(owners)) + 1, len(owners)]):
+        part = slice(first, stop)
+        products = _sum_of_products(weighted[part, :, :low], design[part])
+        own[part] = weighted[part, :, :low] @ np.linalg.pinv(products[:, :low] + prior, hermitian=True)
+        weighted[part] -= own[part] @ products
+    return own
 
 
 def group_errors(evidence: Evidence, fit: Fit) -> tuple[Floats, float]:

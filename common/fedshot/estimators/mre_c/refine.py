@@ -28,6 +28,7 @@ class Refined:
     radius: float  # of the window
     bumps: int
     settled: bool  # the point is a minimum inside its window
+    curvature: Floats  # (d, d) at the point
     flattest: Floats  # (d,) the direction of least curvature
     curved: bool  # that curvature stands clear of its noise
     misfit: float  # how far the squared residuals exceed what noise explains, in standard deviations
@@ -93,7 +94,8 @@ def _with_bias(fine: Refined, coarse: Refined) -> Refined:
 def _assess(evidence: Evidence, fit: Fit) -> Refined:
     basis, point = fit.basis, fit.point
     curvatures = basis.curvatures(point)
-    sizes, axes = np.linalg.eigh(curvatures @ fit.coefficients)
+    curvature = curvatures @ fit.coefficients
+    sizes, axes = np.linalg.eigh(curvature)
     flattest = axes[:, 0]
     # Each group's part in the error of the gradient at the point, and of the least curvature there.
     functionals = np.vstack([basis.gradients(point[None])[0], flattest @ (flattest @ curvatures)])
@@ -104,9 +106,10 @@ def _assess(evidence: Evidence, fit: Fit) -> Refined:
         radius=basis.radius,
         bumps=len(basis.bumps),
         settled=bool(np.abs(point - basis.centre).max() < 0.999 * basis.radius),
+        curvature=curvature,
         flattest=flattest,
         curved=bool(sizes[0] > CLEAR_CURVATURE * np.linalg.norm(errors[:, -1])),
         misfit=misfit if len(errors) > 1 else 0.0,
-        shifts=errors[:, :-1] @ np.linalg.pinv(curvatures @ fit.coefficients),
+        shifts=errors[:, :-1] @ np.linalg.pinv(curvature),
         bias=np.zeros_like(point),
     )

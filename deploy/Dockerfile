@@ -21,7 +21,8 @@ RUN pip install -q --no-deps . \
         /secrets/aggregator /secrets/workers /secrets/operator
 
 USER 10001:10001
-ENV FEDSHOT_OUTBOX=/outbox OPENBLAS_NUM_THREADS=1 PYTHONUNBUFFERED=1
+# Closing a large study takes a temporary file, and the root may be read-only.
+ENV SQLITE_TMPDIR=/state FEDSHOT_OUTBOX=/outbox OPENBLAS_NUM_THREADS=1 PYTHONUNBUFFERED=1
 EXPOSE 50051
 # Process 1 gets only the signals that it handles, and every Python program handles this one.
 STOPSIGNAL SIGINT

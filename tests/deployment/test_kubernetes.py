@@ -1,8 +1,10 @@
 """The manifests: a real API server judges them, and Docker runs their containers."""
 
 import json
+import os
 import re
 import subprocess
+import sys
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -15,6 +17,11 @@ from harness import free_port, run_json, wait_for
 
 MANIFESTS = ROOT / "deploy" / "kubernetes"
 HOST = "aggregator.fedshot.svc"
+INDEXES = ["0", "1", "2", "3"]
+SECRETS = {
+    "aggregator": ["ca.pem", "server.pem", "server.key", "token.key"],
+    "workers": ["ca.pem", *(f"worker-{index}.token" for index in INDEXES)],
+}
 
 
 def workload(name):
@@ -30,10 +37,17 @@ def kubectl(tmp_path_factory):
     need("etcd", "kube-apiserver", "kubectl")
     folder, port = tmp_path_factory.mktemp("cluster"), free_port()
     etcd, peers = (f"http://127.0.0.1:{free_port()}" for _ in range(2))
+    address = f"https://127.0.0.1:{port}"
     make_credentials(folder)
     token = (folder / "token.key").read_text().strip()
     (folder / "tokens.csv").write_text(f"{token},admin,admin,system:masters\n")
-    (folder / "config").touch()
+    config = {
+        "clusters": [{"name": "test", "cluster": {"server": address, "certificate-authority": "ca.pem"}}],
+        "users": [{"name": "test", "user": {"token": token}}],
+        "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}],
+        "current-context": "test",
+    }
+    (folder / "config").write_text(json.dumps(config))
     servers = [
         f"etcd --listen-client-urls={etcd} --advertise-client-urls={etcd} --listen-peer-urls={peers}",
         f"kube-apiserver --etcd-servers={etcd} --bind-address=127.0.0.1 --secure-port={port}"
@@ -44,11 +58,13 @@ def kubectl(tmp_path_factory):
     ]
 
     def kubectl(*arguments, document=None):
-        server = [f"--server=https://127.0.0.1:{port}", f"--token={token}", "--certificate-authority=ca.pem"]
-        command = ["kubectl", "--kubeconfig=config", "--cache-dir=cache", *server, *map(str, arguments)]
-        return subprocess.run(command, input=json.dumps(document), cwd=folder, capture_output=True, text=True)
+        command = ["kubectl", *map(str, arguments)]
+        return subprocess.run(command, input=json.dumps(document), capture_output=True, text=True)
 
     with ExitStack() as cleanup:
+        environment = cleanup.enter_context(pytest.MonkeyPatch.context())
+        environment.setenv("KUBECONFIG", str(folder / "config"))
+        environment.setenv("KUBECACHEDIR", str(folder / "cache"))
         log = cleanup.enter_context((folder / "log").open("w"))
         for server in servers:
             process = cleanup.enter_context(subprocess.Popen(server.split(), cwd=folder, stderr=log))
@@ -81,6 +97,22 @@ def test_the_restricted_level_is_enforced_and_only_host_paths_break_it(kubectl):
     assert re.search(
         r'violates PodSecurity "restricted:latest": restricted volume types \([^()]*\)$', refusal
     )
+
+
+@pytest.mark.kubernetes
+def test_the_manual_makes_what_the_manifests_mount(kubectl, tmp_path, monkeypatch):
+    manual = (ROOT / "docs/deployment.md").read_text("utf-8").partition("\n## Kubernetes")[2]
+    write_case(tmp_path, INDEXES, 30)
+    (tmp_path / "deploy").symlink_to(ROOT / "deploy")
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    output_of("bash", "-ec", re.search(r"```sh\n(.*?)```", manual, re.DOTALL)[1], cwd=tmp_path)
+    for thing, names in {
+        "configmap/study": ["study.toml"],
+        **{f"secret/{k}": v for k, v in SECRETS.items()},
+    }.items():
+        assert set(json.loads(kubectl("-n", "fedshot", "get", thing, "-o", "json").stdout)["data"]) == set(
+            names
+        )
 
 
 @pytest.fixture
@@ -149,12 +181,11 @@ def start_pod(engine, tmp_path):
 @pytest.mark.docker
 @pytest.mark.parametrize("aggregator", ["aggregator", "postgres"])
 def test_the_containers_of_the_manifests_complete_a_study(start_pod, tmp_path, request, aggregator):
-    indexes = [str(index) for index in range(workload("job")["spec"]["completions"])]
-    expected = write_case(tmp_path, [*indexes, "node-a"], 30)
-    made = make_credentials(tmp_path, hosts=[HOST], workers=[*indexes, "node-a"])
-    places = {
-        "aggregator": ["ca.pem", "server.pem", "server.key", "token.key"],
-        "workers": ["ca.pem", *(path.name for path in made if path.name.startswith("worker-"))],
+    assert workload("job")["spec"]["completions"] == len(INDEXES)
+    expected = write_case(tmp_path, [*INDEXES, "node-a"], 30)
+    make_credentials(tmp_path, hosts=[HOST], workers=[*INDEXES, "node-a"])
+    places = SECRETS | {
+        "workers": [*SECRETS["workers"], "worker-node-a.token"],
         "study": ["study.toml"],
         "node": [],
     }
@@ -173,7 +204,7 @@ def test_the_containers_of_the_manifests_complete_a_study(start_pod, tmp_path, r
         return start_pod("job", {"metadata.annotations['batch.kubernetes.io/job-completion-index']": index})
 
     first = start_pod(aggregator, database)
-    for pod in [job_pod(index) for index in indexes]:
+    for pod in [job_pod(index) for index in INDEXES]:
         assert "was counted" in said_by(pod)
     first.kill()
     node = start_pod("daemonset", {"spec.nodeName": "node-a"}, "initContainers")

@@ -12,6 +12,7 @@ import numpy as np
 from fedshot import limits
 from fedshot.arrays import Bools, Payloads
 from fedshot.errors import InputError
+from fedshot.plan import Plan
 from fedshot.v1 import fedshot_pb2 as pb
 
 SERVICE = "fedshot.v1.Aggregator"
@@ -66,6 +67,11 @@ class Signals:
             return self
         ids = list(compress(self.ids, chosen.tolist()))
         return Signals(self.plan, self.bits, ids, self.table[chosen].tobytes())
+
+
+def has_waves(plan: Plan) -> bool:
+    """Whether the plan is one of several."""
+    return plan.admit < 1 or plan.wave > 0
 
 
 def payload_bytes(bits: int) -> int:

@@ -18,6 +18,7 @@ from fedshot.wire import (
     SERVICE,
     Role,
     Signals,
+    has_waves,
     is_valid_id,
     payload_bytes,
     split_ids,
@@ -32,7 +33,8 @@ from fedshot_server.writer import Overloaded, Writer
 Request = TypeVar("Request", bound=Message)
 Context = grpc.aio.ServicerContext[bytes, bytes]
 
-LONGEST_HOLD = 10.0
+PLANNING_SECONDS = 2.0
+LONGEST_HOLD = 8.0
 LONGEST_WAIT = 300.0
 
 REFUSAL_STATUS: dict[int, StatusCode] = {
@@ -86,7 +88,7 @@ class Service:
         if request.worker and not is_valid_id(request.worker.encode()):
             raise Refusal.of(pb.BAD_ID)
         ledger = self._ledger
-        if request.worker and ledger.latest.admit < 1:
+        if request.worker and has_waves(ledger.latest):
             turn = float(ledger.latest.noise(worker_keys([request.worker.encode()])).turns()[0])
             if not await self._hold_until_admitted(turn):
                 # Back well before its wave can go quiet, and the sooner the nearer its turn is.
@@ -153,6 +155,10 @@ class Service:
         def admitted() -> bool:
             return turn < ledger.latest.admit or ledger.closed
 
+        if not self._writer.idle.is_set():  # a better plan may be on its way
+            with suppress(TimeoutError):
+                async with asyncio.timeout(PLANNING_SECONDS):
+                    await self._writer.idle.wait()
         if admitted():
             return True
         ledger.quiet.add_waiter(turn, ledger.latest.admit)

@@ -67,6 +67,7 @@ class Writer:
     def __init__(self, ledger: Ledger, monitor: Monitor) -> None:
         self.ledger = ledger
         self.news = asyncio.Event()  # set, and replaced, when a plan is added or the study closes
+        self.idle = asyncio.Event()  # clear from a commit that makes work due until that is done
         self._monitor = monitor
         self._loop = asyncio.get_running_loop()
         self._thread = ThreadPoolExecutor(1, "ledger")
@@ -128,6 +129,7 @@ class Writer:
             queue.answer(outcomes)
             self._monitor.succeeded("commit")
             if has_work:
+                self.idle.clear()
                 self._work_is_due.set()
 
     def _commit(self, queue: Queue) -> tuple[list[Outcomes], bool]:
@@ -144,6 +146,7 @@ class Writer:
                 worked = await self.call(self._work)
             except Exception as error:
                 self._monitor.failed("upkeep", error)
+                self.idle.set()
                 await asyncio.sleep(RETRY_SECONDS)
                 continue
             self._monitor.succeeded("upkeep")
@@ -153,6 +156,7 @@ class Writer:
                 self._monitor.moved_on()
                 self.announce()
             if not worked:
+                self.idle.set()
                 with suppress(TimeoutError):
                     await asyncio.wait_for(self._work_is_due.wait(), TICK_SECONDS)
 

@@ -1,16 +1,22 @@
 """Studies with several plans, through the real service. Workers are sorted by their covariate."""
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from queue import SimpleQueue
 
 import numpy as np
 import pytest
 
 from fedshot.api import with_pooled
+from fedshot.estimators import build_estimator
 from fedshot.noise import worker_keys
+from fedshot.plan import Plan
+from fedshot.signals import encode_rows
 from fedshot.v1 import fedshot_pb2 as pb
-from fedshot_worker import Client, Fleet, send
+from fedshot.wire import Signals
+from fedshot_worker import Client, Fleet
 from harness import wait_for
-from service.support import drafted, plan_file, stub_of
+from service.support import drafted, plan_file, requests_of, stub_of
 
 
 def sorted_table(workers):
@@ -23,6 +29,11 @@ def waves_plan(columns, **keys):
     return drafted(columns, **{"family": "logistic", "method": "waves", "patience": 0.1} | keys)
 
 
+def last_in_turn(plan):
+    ids = [f"w{number}".encode() for number in range(1000)]
+    return ids[plan.noise(worker_keys(ids)).turns().argmax()]
+
+
 def assert_near_pooled(address, fleet):
     with Client(address) as client:
         status = client.close_study()
@@ -31,7 +42,7 @@ def assert_near_pooled(address, fleet):
     assert result.workers == len(fleet)
     assert np.count_nonzero(status.waves) > 3
     assert np.sqrt(np.mean(np.square(gaps))) < 1
-    assert result.reliable
+    assert result.reliable, (result.findings, status.waves)
 
 
 @pytest.mark.parametrize("expected", [300, 3000, 30_000])
@@ -47,25 +58,48 @@ def test_a_fleet_of_any_size_finishes_near_the_pooled_fit(aggregator, expected):
 def test_a_third_of_the_workers_never_send(aggregator):
     columns = sorted_table(3000)
     address = aggregator(waves_plan(columns)).address
-    stub = stub_of(address)
-    for call in [stub.GetPlan.future(pb.GetPlanRequest(worker=f"gone-{number}")) for number in range(1000)]:
-        call.result()
     fleet = Fleet({name: np.delete(values, np.s_[::3]) for name, values in columns.items()}, address)
+    stub = stub_of(address)
+    gone = [stub.GetPlan.future(pb.GetPlanRequest(worker=f"gone-{number}")) for number in range(1000)]
     fleet.send(relay=True)
+    assert {call.code().name for call in gone} == {"OK"}
     assert_near_pooled(address, fleet)
 
 
-def test_every_worker_asks_in_the_same_instant(aggregator, tmp_path):
-    columns = sorted_table(300)
-    address = aggregator(waves_plan(columns, patience=0.5)).address
+def test_a_fleet_comes_after_an_early_worker_has_used_up_the_waves(aggregator):
+    columns = sorted_table(3000)
+    served = aggregator(plan := waves_plan(columns, patience=0.01))
+    with Client(served.address) as client:
+        assert client.plan(last_in_turn(plan))[0].admit == 1
+    fleet = Fleet(columns, served.address)
+    fleet.send(relay=True)
+    assert_near_pooled(served.address, fleet)
 
-    def work(row):
-        own = {name: values[row : row + 1] for name, values in columns.items()}
-        return send(own, str(row + 1), address, outbox=tmp_path / str(row)).counted
 
-    with ThreadPoolExecutor(300) as pool:
-        assert sum(pool.map(work, range(300))) == 300
-    assert_near_pooled(address, Fleet(columns, address))
+def test_every_worker_asks_in_the_same_instant(aggregator):
+    columns = sorted_table(1000)
+    address = aggregator(waves_plan(columns, patience=1)).address
+    fleet, stub, answers = Fleet(columns, address), stub_of(address), SimpleQueue()
+    estimator_of = cache(lambda data: build_estimator(Plan.from_bytes(data)))
+
+    def ask(row):
+        call = stub.GetPlan.future(pb.GetPlanRequest(worker=fleet.job.ids[row]))
+        call.add_done_callback(lambda call: answers.put((row, call)))
+
+    for row in range(1000):
+        ask(row)
+    submits = []
+    while len(submits) < 1000:
+        row, call = answers.get(timeout=60)
+        if not call.result().plan:
+            ask(row)
+            continue
+        estimator, own = estimator_of(call.result().plan), fleet.job.select(np.array([row]))
+        payload = encode_rows(estimator, own.rows, worker_keys(own.ids)).tobytes()
+        signal = Signals(estimator.plan.fingerprint, estimator.layout.bits, own.ids.tolist(), payload)
+        submits.append(stub.Submit.future(*requests_of(signal)))
+    assert {call.result().outcome for call in submits} == {pb.COUNTED}
+    assert_near_pooled(address, fleet)
 
 
 def test_late_signals_count_under_their_own_plan(aggregator):
@@ -82,8 +116,7 @@ def test_late_signals_count_under_their_own_plan(aggregator):
 
 def test_a_wait_has_a_length_and_the_wave_ends_while_the_waiter_sleeps(aggregator):
     served = aggregator(plan := waves_plan(sorted_table(1000)))
-    ids = [f"w{number}".encode() for number in range(100)]
-    last = ids[plan.noise(worker_keys(ids)).turns().argmax()]
+    last = last_in_turn(plan)
     answer = stub_of(served.address).GetPlan(pb.GetPlanRequest(worker=last))
     assert not answer.plan
     assert 0 < answer.wait_seconds <= plan.study.patience / 2

@@ -11,7 +11,7 @@ from fedshot.files import read_plan
 from fedshot.plan import Plan
 from fedshot.privacy import privacy_statement
 from fedshot.table import Source
-from fedshot.wire import DEFAULT_ADDRESS, checked_id
+from fedshot.wire import DEFAULT_ADDRESS, checked_id, has_waves
 from fedshot_worker.client import Advance, Client, ignore_progress
 from fedshot_worker.consent import Consent
 from fedshot_worker.endpoint import Endpoint, as_endpoint
@@ -132,7 +132,7 @@ def encode(
 
 
 def require_only_plan(plan: Plan) -> Plan:
-    if plan.admit < 1 or plan.wave:
+    if has_waves(plan):
         raise InputError(
             f"{plan.method} has several plans, so a file cannot hold it; set downlink = false in the study, "
             "with a method that has one plan"

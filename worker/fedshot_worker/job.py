@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fedshot.arrays import Ids, Ints
+from fedshot.arrays import Floats, Ids, Ints, Words
 from fedshot.errors import FedshotError, InputError
 from fedshot.estimators import build_estimator
 from fedshot.noise import worker_keys
@@ -15,13 +15,18 @@ from fedshot.plan import Plan
 from fedshot.rows import Rows
 from fedshot.signals import encode_rows
 from fedshot.v1 import fedshot_pb2 as pb
-from fedshot.wire import Signals
+from fedshot.wire import Signals, has_waves
 from fedshot_worker.client import Advance, Client
 from fedshot_worker.endpoint import Endpoint
 from fedshot_worker.outbox import Outbox, Saved, outbox_path, row_digests
 from fedshot_worker.receipt import Receipt
 from fedshot_worker.relays import batch_size
 from fedshot_worker.single import within_budget
+
+PlanFor = Callable[[bytes], tuple[Plan, int]]
+
+# The most workers that a fleet sends under its first plan. An ordinary first wave is smaller.
+FIRST_STEP, FIRST_SHARE = 32, 0.005
 
 
 @dataclass(frozen=True)
@@ -56,43 +61,52 @@ class Job:
                 receipt.add(saved.signals, outcomes.tobytes(), size)
         return receipt
 
-    def signals(self, plan_for: Callable[[bytes], tuple[Plan, int]] | None) -> Iterator[Saved]:
+    def signals(self, plan_for: PlanFor | None) -> Iterator[Saved]:
         """Each worker's one signal, once it is on disk. `plan_for` waits for a plan that admits a worker."""
-        first = plan = Plan.from_bytes(self.plan_data)
+        plan = Plan.from_bytes(self.plan_data)
         keys = worker_keys(self.ids)
         turns = plan.noise(keys).turns()
-        path = outbox_path(self.outbox, plan, self.run)
-        with closing(Outbox(path, self.ids, row_digests(self.rows))) as outbox:
+        used = False
+        with closing(
+            Outbox(outbox_path(self.outbox, plan, self.run), self.ids, row_digests(self.rows))
+        ) as outbox:
             while True:
                 yield from outbox.earlier()
                 waiting = np.flatnonzero(outbox.unsaved)
                 if not len(waiting):
                     return
-                admitted = waiting[turns[waiting] < plan.admit]
-                if not len(admitted):
-                    assert plan_for is not None
-                    next_in_turn = waiting[turns[waiting].argmin()]
-                    plan, run = plan_for(bytes(self.ids[next_in_turn]))
-                    if run != self.run or _terms(plan) != _terms(first):
-                        raise FedshotError("the aggregator now serves another study, or has lost its state")
-                    # Only a closed study answers with a plan that does not admit the worker. Each is then
-                    # told whether it was counted.
-                    closed = turns[next_in_turn] >= plan.admit
-                    admitted = waiting if closed else waiting[turns[waiting] < plan.admit]
+                ready = waiting[turns[waiting] < plan.admit]
+                if has_waves(plan):
+                    if used or not len(ready):
+                        assert plan_for is not None
+                        plan, ready = self._next_plan(plan, plan_for, waiting, turns)
+                    ready, used = _paced(ready, turns, len(keys) - len(waiting)), True
+                yield from self._encode(plan, ready, keys, outbox)
 
-                with plan_arithmetic():
-                    estimator = build_estimator(plan)  # checks the signal's length against the budget
-                size = batch_size(estimator.layout.bytes)
-                for start in range(0, len(admitted), size):
-                    part = admitted[start : start + size]
-                    with plan_arithmetic():
-                        payloads = encode_rows(estimator, self._rows_of(part), keys[part]).tobytes()
-                    signals = Signals(
-                        plan.fingerprint, estimator.layout.bits, self.ids[part].tolist(), payloads
-                    )
-                    if not outbox.save(signals, part):
-                        break
-                    yield Saved(signals, np.zeros(len(part), bool))
+    def _next_plan(self, plan: Plan, plan_for: PlanFor, waiting: Ints, turns: Floats) -> tuple[Plan, Ints]:
+        """A later plan, or the latest if all were admitted already, and the workers that answer it."""
+        left_out = waiting[turns[waiting] >= plan.admit]
+        asker = left_out[turns[left_out].argmin()] if len(left_out) else waiting[0]
+        later, run = plan_for(bytes(self.ids[asker]))
+        if run != self.run or _terms(later) != _terms(plan):
+            raise FedshotError("the aggregator now serves another study, or has lost its state")
+        # Only a closed study gives a worker a plan that does not admit it. Submit says who was counted.
+        closed = turns[asker] >= later.admit
+        return later, waiting if closed else waiting[turns[waiting] < later.admit]
+
+    def _encode(self, plan: Plan, workers: Ints, keys: Words, outbox: Outbox) -> Iterator[Saved]:
+        """Stops early if another process has saved signals for any of this job's workers."""
+        with plan_arithmetic():
+            estimator = build_estimator(plan)  # checks the signal's length against the budget
+        size = batch_size(estimator.layout.bytes)
+        for start in range(0, len(workers), size):
+            part = workers[start : start + size]
+            with plan_arithmetic():
+                payloads = encode_rows(estimator, self._rows_of(part), keys[part]).tobytes()
+            signals = Signals(plan.fingerprint, estimator.layout.bits, self.ids[part].tolist(), payloads)
+            if not outbox.save(signals, part):
+                return
+            yield Saved(signals, np.zeros(len(part), bool))
 
     def _rows_of(self, workers: Ints) -> Rows:
         return self.rows if len(workers) == len(self.ids) else self.rows.select(workers)
@@ -105,6 +119,16 @@ def plan_arithmetic() -> Iterator[None]:
         yield
     except (ArithmeticError, np.linalg.LinAlgError) as error:
         raise InputError(f"no signal can be computed from this plan's numbers: {error}") from None
+
+
+def _paced(ready: Ints, turns: Floats, sent: int) -> Ints:
+    """At most as many as were sent before, first turns first, in the table's order.
+
+    Waves grow more slowly than that. But a fleet may come after they have run ahead without it, and would
+    then spend all its signals on a plan that knows nothing of it.
+    """
+    most = max(FIRST_STEP, int(FIRST_SHARE * len(turns)), sent)
+    return ready if len(ready) <= most else np.sort(ready[np.argpartition(turns[ready], most)[:most]])
 
 
 def _terms(plan: Plan) -> object:

@@ -75,7 +75,8 @@ class Scheduled(Estimator):
             return total >= max(self.informed * LATE_GROWTH, self.informed + smallest_wave(study))
         expected = self.plan.admit * (study.workers or 1)
         # Ending on the count alone would leave out whoever arrives last, who may differ from the rest.
-        return quiet >= study.patience / (10 if total >= expected - 2 * expected**0.5 and counts[-1] else 1)
+        full = total >= expected - 2 * expected**0.5 and total - self.informed >= smallest_wave(study)
+        return quiet >= study.patience / (10 if full else 1)
 
     def next_plan(self, waves: Sequence[Wave]) -> Plan:
         plan, fresh = self.plan, sum(wave.tally.workers for wave in waves) - self.informed

@@ -19,7 +19,7 @@ T = TypeVar("T")
 GATHER_SECONDS = 0.003
 GATHER_ROUNDS = 10
 TICK_SECONDS = 0.1  # how soon a deadline, a quiet wave or another replica's work is noticed
-RETRY_SECONDS = 1.0
+FIRST_RETRY_SECONDS, LAST_RETRY_SECONDS = 0.5, 15.0  # each try may decode a whole result
 ID_OVERHEAD = 48  # bytes of memory that an id takes in the queue
 
 
@@ -139,7 +139,7 @@ class Writer:
         return outcomes, self.ledger.has_work()
 
     async def _work_forever(self) -> None:
-        seen = (self.ledger.latest, False)
+        seen, pause = (self.ledger.latest, False), FIRST_RETRY_SECONDS
         while True:
             self._work_is_due.clear()
             try:
@@ -147,8 +147,10 @@ class Writer:
             except Exception as error:
                 self._monitor.failed("upkeep", error)
                 self.idle.set()
-                await asyncio.sleep(RETRY_SECONDS)
+                await asyncio.sleep(pause)
+                pause = min(2 * pause, LAST_RETRY_SECONDS)
                 continue
+            pause = FIRST_RETRY_SECONDS
             self._monitor.succeeded("upkeep")
             now = (self.ledger.latest, self.ledger.frozen)
             if now[0] is not seen[0] or now[1] != seen[1]:

@@ -13,6 +13,11 @@ from fedshot.files import open_private_database
 from fedshot_server.stores.base import Store, StoreError
 
 BUSY_SECONDS = 5
+SETTINGS = """
+    PRAGMA journal_mode = WAL;
+    PRAGMA secure_delete = ON;   -- freed pages are zeroed
+    PRAGMA temp_store = MEMORY;  -- no copy of a page in a temporary folder, which a container may lack
+"""
 
 
 class SqliteStore(Store):
@@ -36,7 +41,7 @@ class SqliteStore(Store):
                     )
                 except filelock.Timeout:
                     raise FedshotError(f"another aggregator is using {path}") from None
-                self._connection.executescript("PRAGMA journal_mode = WAL; PRAGMA secure_delete = ON")
+                self._connection.executescript(SETTINGS)
             self._resources = resources.pop_all()
 
     @contextmanager

@@ -9,6 +9,7 @@ import math
 import shutil
 from collections.abc import Iterator
 from contextlib import closing, suppress
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated
 
@@ -18,7 +19,7 @@ from typer import Option
 
 from fedshot.design import read_rows
 from fedshot.errors import FedshotError, InputError
-from fedshot.files import write_private
+from fedshot.files import read_plan, write_private
 from fedshot.plan import Plan
 from fedshot.pooled import pooled_fit
 from fedshot.rows import Rows
@@ -31,8 +32,8 @@ from fedshot_cli.main import app, main
 from fedshot_cli.options import Json
 from fedshot_cli.output import note, show_result
 from fedshot_server import TokenKey, load_plan, make_credentials, read_result
-from fedshot_server.ledger import Ledger
 from fedshot_server.stores import open_store
+from fedshot_server.stores.base import OPEN
 from fedshot_worker import Client, Endpoint, Fleet, Receipt
 from fedshot_worker.client import ignore_progress
 from fedshot_worker.job import Job
@@ -98,7 +99,7 @@ def setup(
     hand_out_credentials(ids.tolist())
     shutil.rmtree(UNSENT, ignore_errors=True)
     if is_finished():
-        note(f"Run {name} has finished before, and its result stands.")
+        note(f"Run {name} is already closed, and its result stands.")
         return
     for index in range(containers):
         write_private(UNSENT / str(index), msgspec.json.encode(Part(index, containers, simulated)))
@@ -125,10 +126,14 @@ def hand_out_credentials(ids: list[bytes]) -> None:
 
 
 def is_finished() -> bool:
+    """The aggregator of such a run takes no signal and exits by itself, so nobody may wait for it."""
+    deadline = read_plan(CURRENT / "plan.json").study.deadline
+    if deadline is not None and deadline <= datetime.now(UTC):
+        return True
     if not STATE.exists():
         return False
-    with closing(open_store(STATE, serving=False)) as store:
-        return store.exists() and Ledger(store).frozen_result() is not None
+    with closing(open_store(STATE, serving=False)) as store, store.transaction():
+        return store.exists() and store.head().stage != OPEN
 
 
 @app.command()

@@ -49,6 +49,14 @@ class Project:
         self.start(**settings)
         return self.finish()
 
+    def interrupt(self, **settings):
+        """Start a run, and kill every container once some workers are counted. Returns how many."""
+        self.start(**settings)
+        counted = wait_for(self.counted, 200)
+        output_of(*self.command, "kill", env=self.settings)
+        self.process.communicate(timeout=100)
+        return counted
+
     def counted(self):
         """So far. 0 while the aggregator is away."""
         time.sleep(1)  # each call starts a process
@@ -110,7 +118,7 @@ def test_the_defaults_run_all_of_mre_c_and_later_runs_lose_no_result(project):
 
     for _ in range(2):  # after other settings, and then after the same
         printed, again = project.up()
-        assert "has finished before" in printed
+        assert "is already closed" in printed
         assert again == first
 
 
@@ -126,11 +134,21 @@ def test_100_000_workers_outlast_restarts_of_the_aggregator(project):
     assert_as_good_as_simulate(project.finish()[1], 100_000, 4)
 
 
+def test_a_run_that_was_interrupted_while_closing_gives_its_result(project):
+    counted = project.interrupt(WORKERS=30_000, ROWS=1)
+    script = """
+from fedshot_server.stores import open_store
+with (store := open_store("/state/current/state.db")).transaction():
+    store.mark_closed()
+"""
+    output_of(
+        *project.command, "run", "--rm", "--no-deps", "-T", "--entrypoint=python", "report", "-", input=script
+    )
+    assert counted <= project.up(WORKERS=30_000, ROWS=1)[1]["workers"] < 30_000
+
+
 def test_an_interrupted_run_resumes(project):
-    project.start(WORKERS=30_000, ROWS=1)
-    wait_for(project.counted, 200)
-    output_of(*project.command, "kill", env=project.settings)
-    project.process.communicate(timeout=100)
+    project.interrupt(WORKERS=30_000, ROWS=1)
     printed, result = project.up(WORKERS=30_000, ROWS=1, CONTAINERS=3)
     assert re.search(r"[1-9][\d,]* already counted", printed)
     [same] = simulate([Experiment("poisson", "mre-c", 30_000, 1, 2, 256)])

@@ -46,7 +46,7 @@ services:
       - worker-secrets:/secrets/workers
       - operator-secrets:/secrets/operator
       - state:/state
-      - outbox:/outbox
+      - parts:/parts
       - *study
       - *data
 
@@ -79,6 +79,7 @@ services:
       replicas: ${CONTAINERS:-2}
     volumes:
       - worker-secrets:/secrets/workers:ro
+      - parts:/parts
       - outbox:/outbox
       - *data
     depends_on:
@@ -90,6 +91,7 @@ services:
     entrypoint: [python, deploy/compose.py, report]
     volumes:
       - operator-secrets:/secrets/operator:ro
+      - parts:/parts:ro
       - state:/state
     depends_on:
       workers: { condition: service_completed_successfully }
@@ -104,4 +106,5 @@ volumes:
   worker-secrets:
   operator-secrets:
   state:
+  parts:
   outbox:

@@ -17,12 +17,11 @@ COPY . .
 RUN pip install -q --no-deps . \
     && chmod -R a+rX . \
     && useradd --uid 10001 --user-group --no-create-home fedshot \
-    && install -d -o fedshot -g fedshot -m 700 /state /outbox /secrets /secrets/authority \
+    && install -d -o fedshot -g fedshot -m 700 /state /outbox /parts /secrets /secrets/authority \
         /secrets/aggregator /secrets/workers /secrets/operator
 
 USER 10001:10001
-# Closing a large study takes a temporary file, and the root may be read-only.
-ENV SQLITE_TMPDIR=/state FEDSHOT_OUTBOX=/outbox OPENBLAS_NUM_THREADS=1 PYTHONUNBUFFERED=1
+ENV FEDSHOT_OUTBOX=/outbox OPENBLAS_NUM_THREADS=1 PYTHONUNBUFFERED=1
 EXPOSE 50051
 # Process 1 gets only the signals that it handles, and every Python program handles this one.
 STOPSIGNAL SIGINT

@@ -6,7 +6,6 @@ They join the `fedshot` command in this script only, and so report errors as it 
 import fcntl
 import hashlib
 import math
-import shutil
 from collections.abc import Iterator
 from contextlib import closing, suppress
 from datetime import UTC, datetime
@@ -40,7 +39,8 @@ from fedshot_worker.job import Job
 
 SECRETS, OUTBOX, CURRENT = Path("/secrets"), Path("/outbox"), Path("/state/current")
 STUDY, DATA = Path("/input/study"), Path("/input/data")
-STATE, REFERENCE, UNSENT = CURRENT / "state.db", CURRENT / "reference.json", OUTBOX / "unsent"
+STATE, REFERENCE = CURRENT / "state.db", CURRENT / "reference.json"
+UNSENT = Path("/parts")  # a file for each, which is locked while a container sends it
 HOLDINGS = {
     "aggregator": ["ca.pem", "server.pem", "server.key", "token.key"],
     "workers": ["ca.pem"],
@@ -97,7 +97,8 @@ def setup(
     name = choose_state(plan, source)
     write_private(REFERENCE, msgspec.json.encode(reference))
     hand_out_credentials(ids.tolist())
-    shutil.rmtree(UNSENT, ignore_errors=True)
+    for path in UNSENT.iterdir():
+        path.unlink()
     if is_finished():
         note(f"Run {name} is already closed, and its result stands.")
         return
@@ -157,7 +158,7 @@ def work(server: Server) -> None:
 
 def unsent_parts() -> Iterator[Part]:
     """Replicas are not told their numbers, so each takes the parts that no other has locked."""
-    for path in sorted(UNSENT.glob("[0-9]*")):
+    for path in sorted(UNSENT.iterdir()):
         with suppress(FileNotFoundError, BlockingIOError), path.open("rb") as file:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             yield msgspec.json.decode(path.read_bytes(), type=Part)
@@ -185,8 +186,7 @@ def send_simulated(fleet: SyntheticFleet, part: Part, aggregator: Endpoint) -> R
 def report(server: Server, as_json: Json = False) -> None:
     """Close the study, and print its estimate beside the truth or the pooled fit."""
     if not is_finished():
-        if any(UNSENT.glob("[0-9]*")):  # closing cannot be undone
-            raise FedshotError("some workers have not sent; run `docker compose up` again")
+        wait_for_workers()
         secrets = SECRETS / "operator"
         operator = endpoint(server, secrets / "ca.pem", secrets / "operator.token", None, PATIENCE_SECONDS)
         with Client(operator) as client:
@@ -205,6 +205,15 @@ def report(server: Server, as_json: Json = False) -> None:
         f"Error: {number(error)} from the {reference.name}, with {result.workers:,} workers\n"
         f"Verdict: {verdict(result)}"
     )
+
+
+def wait_for_workers() -> None:
+    """Compose starts the report once any one worker container has ended, and closing cannot be undone."""
+    for path in UNSENT.iterdir():
+        with suppress(FileNotFoundError), path.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH)
+    if any(UNSENT.iterdir()):
+        raise FedshotError("some workers have not sent, so the study stays open; `docker compose up` resumes")
 
 
 if __name__ == "__main__":

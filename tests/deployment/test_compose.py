@@ -49,13 +49,9 @@ class Project:
         self.start(**settings)
         return self.finish()
 
-    def interrupt(self, **settings):
-        """Start a run, and kill every container once some workers are counted. Returns how many."""
-        self.start(**settings)
-        counted = wait_for(self.counted, 200)
+    def kill(self):
         output_of(*self.command, "kill", env=self.settings)
         self.process.communicate(timeout=100)
-        return counted
 
     def counted(self):
         """So far. 0 while the aggregator is away."""
@@ -135,7 +131,9 @@ def test_100_000_workers_outlast_restarts_of_the_aggregator(project):
 
 
 def test_a_run_that_was_interrupted_while_closing_gives_its_result(project):
-    counted = project.interrupt(WORKERS=30_000, ROWS=1)
+    project.start(WORKERS=30_000, ROWS=1)
+    counted = wait_for(project.counted, 200)
+    project.kill()
     script = """
 from fedshot_server.stores import open_store
 with (store := open_store("/state/current/state.db")).transaction():
@@ -147,8 +145,19 @@ with (store := open_store("/state/current/state.db")).transaction():
     assert counted <= project.up(WORKERS=30_000, ROWS=1)[1]["workers"] < 30_000
 
 
-def test_an_interrupted_run_resumes(project):
-    project.interrupt(WORKERS=30_000, ROWS=1)
+def test_a_slow_container_is_waited_for_and_a_lost_one_is_made_up_for(project):
+    project.start(WORKERS=30_000, ROWS=1)
+    wait_for(lambda: project.counted() > 2000, 200)
+    slow, [report] = project.containers("workers")[0], project.containers("report")
+    slow.pause()
+    wait_for(lambda: report.reload() or report.status != "created", 200)
+    time.sleep(10)  # ample to close the study
+    assert 15_000 <= project.counted() < 30_000
+    slow.kill()
+    assert report.wait(timeout=100)["StatusCode"] == 1
+    assert b"the study stays open" in report.logs()
+    project.kill()
+
     printed, result = project.up(WORKERS=30_000, ROWS=1, CONTAINERS=3)
     assert re.search(r"[1-9][\d,]* already counted", printed)
     [same] = simulate([Experiment("poisson", "mre-c", 30_000, 1, 2, 256)])

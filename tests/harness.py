@@ -109,10 +109,12 @@ class Postgres:
         if found is None:
             unavailable("PostgreSQL is not installed")
         self._pg_ctl, self._port, self._databases = found, free_port(), 0
-        self._user = "nobody" if os.geteuid() == 0 else None  # it refuses to run as root
+        self._as_user = []
         self.folder = Path(tempfile.mkdtemp(prefix="fedshot-postgres-"))
-        if self._user:
-            shutil.chown(self.folder, self._user)
+        if os.geteuid() == 0:
+            # It refuses to run as root. Popen's `user` would fork, which can crash while gRPC is in use.
+            shutil.chown(self.folder, "nobody")
+            self._as_user = ["setpriv", "--reuid=nobody", "--regid=65534", "--clear-groups"]
         self._control("init", "-o", "--username=fedshot --auth=trust --no-sync --no-locale --encoding=UTF8")
 
     def start(self):
@@ -136,5 +138,5 @@ class Postgres:
         return f"{server}/study{self._databases}"
 
     def _control(self, *arguments):
-        command = [self._pg_ctl, "-D", self.folder / "data", "--wait", "--silent", *arguments]
-        subprocess.run(command, user=self._user, cwd=self.folder, check=True)
+        command = [*self._as_user, self._pg_ctl, "-D", self.folder / "data", "--wait", "--silent", *arguments]
+        subprocess.run(command, cwd=self.folder, check=True)

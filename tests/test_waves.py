@@ -1,6 +1,5 @@
 """Waves in memory. The same situations through a real aggregator are among the service's tests."""
 
-import math
 from itertools import pairwise
 
 import numpy as np
@@ -128,9 +127,8 @@ def test_a_wave_ends_only_after_a_quiet_spell():
 
 def test_the_largest_fleet_leaves_plans_to_spare():
     waves = [Wave(made_up_plan("logistic", limits.MAX_WORKERS, method="waves"), Tally.empty())]
-    while (estimator := build_estimator(waves[-1].plan)).due([0], math.inf):
-        waves.append(Wave(estimator.next_plan(waves), Tally.empty()))
-    assert waves[-1].plan.admit == 1
+    while waves[-1].plan.admit < 1:
+        waves.append(Wave(build_estimator(waves[-1].plan).next_plan(waves), Tally.empty()))
     assert len(waves) < limits.MAX_PLANS / 4
 
 

@@ -74,6 +74,15 @@ def has_waves(plan: Plan) -> bool:
     return plan.admit < 1 or plan.wave > 0
 
 
+def most_answers(workers: int, earlier: int) -> int:
+    """How many of these workers should answer one plan, after `earlier` have answered others.
+
+    Waves grow more slowly than this. But one early worker can use them up by waiting, and the fleet that
+    comes after it would then spend all its signals on a plan that knows nothing of it.
+    """
+    return max(32, workers // 200, earlier)
+
+
 def payload_bytes(bits: int) -> int:
     return -(-bits // 8)
 

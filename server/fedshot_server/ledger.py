@@ -229,7 +229,7 @@ class Ledger:
             self.counts.append(0)
             self._tallies.append(Tally.empty())
             self.estimators.append(estimator)
-            self.quiet.stir()
+            self.quiet.new_plan()
 
     def _count(self, wave: int, signals: int) -> None:
         self.counts[wave] += signals

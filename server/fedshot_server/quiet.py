@@ -15,15 +15,25 @@ class Quiet:
         self._clock = clock
         self._since = clock()
         self._latest_turn = -1.0  # of all workers told to wait, whether on the line or asleep
+        self._crowded = False  # someone waits because the latest plan has been handed out often enough
+        self.handed_out = 0
 
     def stir(self) -> None:
         """A signal or a plan has arrived, or none could."""
         self._since = self._clock()
 
+    def new_plan(self) -> None:
+        self._crowded, self.handed_out = False, 0
+        self.stir()
+
     def add_waiter(self, turn: float, admit: float) -> None:
-        if self._latest_turn < admit:
+        if not self._someone_waits(admit):
             self.stir()
+        self._crowded |= turn < admit
         self._latest_turn = max(self._latest_turn, turn)
 
     def seconds(self, admit: float) -> float:
-        return self._clock() - self._since if self._latest_turn >= admit else 0.0
+        return self._clock() - self._since if self._someone_waits(admit) else 0.0
+
+    def _someone_waits(self, admit: float) -> bool:
+        return self._crowded or self._latest_turn >= admit

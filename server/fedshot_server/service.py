@@ -20,6 +20,7 @@ from fedshot.wire import (
     Signals,
     has_waves,
     is_valid_id,
+    most_answers,
     payload_bytes,
     split_ids,
     token_claim,
@@ -92,8 +93,9 @@ class Service:
             turn = float(ledger.latest.noise(worker_keys([request.worker.encode()])).turns()[0])
             if not await self._hold_until_admitted(turn):
                 # Back well before its wave can go quiet, and the sooner the nearer its turn is.
-                wait = ledger.study.patience / 2 * max(0.1, 1 - ledger.latest.admit / turn)
+                wait = ledger.study.patience / 2 * max(0.1, 1 - ledger.latest.admit / max(turn, 1e-9))
                 return pb.GetPlanResponse(wait_seconds=min(wait, LONGEST_WAIT), run=ledger.run)
+            ledger.quiet.handed_out += 1
         return pb.GetPlanResponse(plan=ledger.latest.data, run=ledger.run)
 
     async def submit(self, request: pb.SubmitRequest) -> pb.SubmitResponse:
@@ -153,7 +155,9 @@ class Service:
         ledger = self._ledger
 
         def admitted() -> bool:
-            return turn < ledger.latest.admit or ledger.closed
+            most = most_answers(ledger.study.workers or 0, sum(ledger.counts[:-1]))
+            has_room = ledger.quiet.handed_out < most or len(ledger.counts) >= limits.MAX_PLANS
+            return (turn < ledger.latest.admit and has_room) or ledger.closed
 
         if not self._writer.idle.is_set():  # a better plan may be on its way
             with suppress(TimeoutError):
@@ -161,12 +165,12 @@ class Service:
                     await self._writer.idle.wait()
         if admitted():
             return True
-        ledger.quiet.add_waiter(turn, ledger.latest.admit)
         self._held += 1
         try:
             with suppress(TimeoutError):
                 async with asyncio.timeout(min(1.5 * ledger.study.patience, LONGEST_HOLD)):
                     while not (admitted() or self._draining or self._held > limits.MAX_QUEUED_CALLS):
+                        ledger.quiet.add_waiter(turn, ledger.latest.admit)
                         await self._writer.news.wait()
         finally:
             self._held -= 1

@@ -6,6 +6,7 @@ from queue import SimpleQueue
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 from fedshot.api import with_pooled
 from fedshot.estimators import build_estimator
@@ -76,9 +77,12 @@ def test_a_fleet_comes_after_an_early_worker_has_used_up_the_waves(aggregator):
     assert_near_pooled(served.address, fleet)
 
 
-def test_every_worker_asks_in_the_same_instant(aggregator):
+@pytest.mark.parametrize("used_up", [False, True])
+def test_every_worker_asks_in_the_same_instant(aggregator, used_up):
     columns = sorted_table(1000)
-    address = aggregator(waves_plan(columns, patience=1)).address
+    plan = waves_plan(columns, patience=1)
+    # As if an early worker had waited through all the waves alone
+    address = aggregator(replace(plan, wave=1, admit=1.0) if used_up else plan).address
     fleet, stub, answers = Fleet(columns, address), stub_of(address), SimpleQueue()
     estimator_of = cache(lambda data: build_estimator(Plan.from_bytes(data)))
 

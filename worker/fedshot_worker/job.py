@@ -15,7 +15,7 @@ from fedshot.plan import Plan
 from fedshot.rows import Rows
 from fedshot.signals import encode_rows
 from fedshot.v1 import fedshot_pb2 as pb
-from fedshot.wire import Signals, has_waves
+from fedshot.wire import Signals, has_waves, most_answers
 from fedshot_worker.client import Advance, Client
 from fedshot_worker.endpoint import Endpoint
 from fedshot_worker.outbox import Outbox, Saved, outbox_path, row_digests
@@ -24,9 +24,6 @@ from fedshot_worker.relays import batch_size
 from fedshot_worker.single import within_budget
 
 PlanFor = Callable[[bytes], tuple[Plan, int]]
-
-# The most workers that a fleet sends under its first plan. An ordinary first wave is smaller.
-FIRST_STEP, FIRST_SHARE = 32, 0.005
 
 
 @dataclass(frozen=True)
@@ -66,7 +63,7 @@ class Job:
         plan = Plan.from_bytes(self.plan_data)
         keys = worker_keys(self.ids)
         turns = plan.noise(keys).turns()
-        used = False
+        used = len(keys) == 1  # a lone worker cannot pace itself, so it asks the aggregator to
         with closing(
             Outbox(outbox_path(self.outbox, plan, self.run), self.ids, row_digests(self.rows))
         ) as outbox:
@@ -122,12 +119,8 @@ def plan_arithmetic() -> Iterator[None]:
 
 
 def _paced(ready: Ints, turns: Floats, sent: int) -> Ints:
-    """At most as many as were sent before, first turns first, in the table's order.
-
-    Waves grow more slowly than that. But a fleet may come after they have run ahead without it, and would
-    then spend all its signals on a plan that knows nothing of it.
-    """
-    most = max(FIRST_STEP, int(FIRST_SHARE * len(turns)), sent)
+    """As many as should answer one plan, first turns first, in the table's order."""
+    most = most_answers(len(turns), sent)
     return ready if len(ready) <= most else np.sort(ready[np.argpartition(turns[ready], most)[:most]])
 
 

@@ -71,8 +71,9 @@ class Scheduled(Estimator):
         if self.plan.wave + 1 >= limits.MAX_PLANS:
             return False
         if self.plan.admit == 1:
-            # Nobody waits any more, but those who come slowly still gain from a better centre.
-            return total >= max(self.informed * LATE_GROWTH, self.informed + smallest_wave(study))
+            # All turns have come, but those who are late still gain from a better centre.
+            grown = total >= max(self.informed * LATE_GROWTH, self.informed + smallest_wave(study))
+            return grown or quiet >= study.patience
         expected = self.plan.admit * (study.workers or 1)
         # Ending on the count alone would leave out whoever arrives last, who may differ from the rest.
         full = total >= expected - 2 * expected**0.5 and total - self.informed >= smallest_wave(study)

@@ -1,4 +1,6 @@
-"""A worker written from docs/protocol.md alone: `average` and `one-bit` for the linear family.
+"""A worker written from docs/protocol.md alone, for the linear family.
+
+It speaks `average` and `one-bit` and, with one row, a fleet's `surrogate` and `waves`.
 
 It uses gRPC as a pipe for bytes, and nothing of fedshot, numpy or protobuf.
 Usage: python independent_worker.py HOST:PORT ID ROWS_AS_JSON
@@ -124,6 +126,36 @@ def sample(channel, values, state):
     return fields
 
 
+def one_row_fields(plan, row, state):
+    settings, unit, model = plan["settings"], plan["unit"], plan["model"]
+    x = [math.prod(factor(row, spec) for spec in term["factors"]) for term in model["terms"]]
+    z = [dot(x, column) / unit for column in zip(*plan["basis"], strict=True)]
+    residual = (factor(row, model["response"]) - dot(x, plan["origin"])) / unit
+    if settings["form"] == "exact":
+        values = [*(a / b for a, b in zip(z, settings["spreads"], strict=True)), residual]
+        return quantise(settings["quantiser"], values, stream(state, 11))
+    slope = dot(z, settings["centre"]) - residual
+    if settings["form"] == "fleet":
+        v = [dot(z, column) for column in zip(*settings["whitening"], strict=True)]
+        gradient = quantise(settings["gradient"], [slope * a / settings["spread"] for a in v], state)
+        return gradient + quantise(settings["factor"], v, stream(state, 11))
+    u = [a / b for a, b in zip(z, settings["spreads"], strict=True)]
+    weight = min(1, settings["full_weight"] ** 2 / max(a * a for a in u))
+    gradient = [weight * slope * a / settings["gradient_reach"] for a in u]
+    others = [
+        weight * a * b / settings["curvature_reach"] for a, b in itertools.combinations_with_replacement(u, 2)
+    ]
+    others.append((math.log2(dot(gradient, gradient) / len(u) + 1e-30) / 2 + 3.5) / 4)
+    return sample(settings["sampler"], gradient + [min(1, max(-1, a)) for a in others], state)
+
+
+def plain_fields(plan, rows, state):
+    if "form" in plan["settings"]:
+        return one_row_fields(plan, *rows, state)
+    channel = plan["settings"]["channel"]
+    return {"quantiser": quantise, "sampler": sample}[channel["type"]](channel, minimiser(plan, rows), state)
+
+
 def randomise(fields, epsilon):
     entropy, share = random.SystemRandom(), epsilon / sum(size > 1 for _, size in fields)
     return [
@@ -150,9 +182,7 @@ def text_field(number, content):
 
 def submit_request(plan_bytes, worker, rows):
     plan = json.loads(plan_bytes)
-    channel, epsilon = plan["settings"]["channel"], plan["study"].get("epsilon")
-    encode = {"quantiser": quantise, "sampler": sample}[channel["type"]]
-    fields = encode(channel, minimiser(plan, rows), state(plan, worker))
+    fields, epsilon = plain_fields(plan, rows, state(plan, worker)), plan["study"].get("epsilon")
     payload, bits = pack(randomise(fields, epsilon) if epsilon else fields)
     fingerprint = hashlib.sha256(plan_bytes).digest()[:8]
     message = b"\x09" + fingerprint[::-1] + text_field(2, worker.encode()) + text_field(3, payload)

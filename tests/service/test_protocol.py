@@ -13,11 +13,13 @@ import pytest
 import fedshot_worker
 from fedshot import limits
 from fedshot.channels import Sampler
+from fedshot.design import read_rows
 from fedshot.draft import draft_study
 from fedshot.errors import FedshotError
 from fedshot.estimators import build_estimator
 from fedshot.noise import worker_keys
 from fedshot.plan import Plan
+from fedshot.rehearsal import rehearse
 from fedshot.study_file import write_study
 from fedshot.v1 import fedshot_pb2 as pb
 from fedshot.wire import join_ids
@@ -86,6 +88,22 @@ def test_an_independent_worker_sends_what_fedshot_would(aggregator, method):
     command = [sys.executable, independent_worker.__file__, served.address, "søren", rows]
     assert subprocess.check_output(command, text=True) == f"outcome {pb.COUNTED}\n"
     assert fedshot_worker.send(columns, "søren", served.address).already_counted == 1
+
+
+@pytest.mark.parametrize("keys", [{"method": "surrogate"}, {"method": "waves"}, {"epsilon": 9.0}])
+def test_the_documented_forms_are_the_real_ones(keys):
+    columns = table(3000)
+    first = drafted(columns, **keys)
+    found = read_rows(columns, first)
+    noise_keys = worker_keys(found.ids)
+    plan = rehearse(first, found.rows, noise_keys)[-1].plan
+    estimator, (_, batch) = build_estimator(plan), next(found.rows.batches(50))
+    codes = estimator.encode(plan.frame.objectives(batch), plan.noise(noise_keys[:50]))
+    document = json.loads(plan.data)
+    for row, expected in enumerate(codes[:, estimator.layout.sizes > 1].tolist()):
+        state = independent_worker.state(document, found.ids[row].decode())
+        fields = independent_worker.plain_fields(document, [{k: v[row] for k, v in columns.items()}], state)
+        assert [code for code, _ in fields] == expected
 
 
 def test_the_documented_sampler_is_the_real_one():

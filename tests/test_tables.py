@@ -114,6 +114,7 @@ def test_standard_input(save, monkeypatch):
         (CLEAN.replace("\n", ",a\n").replace("1,a", '1,"a', 1), "quotation mark .* never closed"),
         (CLEAN + "Total,13,110,,\n", "holds totals"),
         (CLEAN.replace(",30,", ",#DIV/0!,"), "column 'speed', data row 3: '#DIV/0!' is not a number"),
+        (CLEAN.replace(",30,", ",T,"), "column 'speed', data row 3: 'T' is not a number"),
         (CLEAN.replace(",30,", ',"1,030",'), "'1,030' is not a number; .* thousands"),
         (CLEAN.replace(",", ";").replace(".", ",").replace(";30;", ";1.030;"), "'1.030' is not a number"),
         (CLEAN.replace(",30,", ",inf,"), "column 'speed', data row 3: inf is not finite"),

@@ -11,7 +11,7 @@ import numpy as np
 
 from fedshot.arrays import Floats
 from fedshot.errors import InputError
-from fedshot.table.cells import MISSING_NUMBER, decimal_mark, looks_numeric, to_number
+from fedshot.table.cells import MISSING_NUMBER, looks_numeric, to_numbers
 from fedshot.table.columns import Labels, Values
 from fedshot.table.delimited import read_delimited
 from fedshot.table.file import PARQUET, ZIP, File
@@ -43,8 +43,7 @@ class Table:
         values = self.columns[column]
         if not isinstance(values, Labels):
             return values
-        mark = decimal_mark(values.texts, self.mark)
-        numbers = [to_number(text, mark) for text in values.texts]
+        numbers = to_numbers(values.texts, self.mark)
         bad = np.array([*(number is None for number in numbers), False])[values.codes]
         if bad.any():
             row = int(bad.argmax())

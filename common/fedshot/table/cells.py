@@ -3,7 +3,7 @@
 import math
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from decimal import Decimal
 
 MISSING = frozenset(["", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null"])
@@ -42,17 +42,23 @@ def decimal_mark(texts: Iterable[str], usual: str) -> str:
 
 def to_number(text: str, mark: str) -> float | None:
     """NaN for a missing value, and None for text that is not a number."""
-    word = text.lower()
-    if word in MISSING_NUMBER:
+    if text.lower() in MISSING_NUMBER:
         return math.nan
-    if word in YES_NO:
-        return YES_NO[word]
     if "_" in text or (mark == "," and "." in text):
         return None
     try:
         return float(text.replace(mark, ".").replace("−", "-"))
     except ValueError:
         return None
+
+
+def to_numbers(texts: Sequence[str], usual_mark: str) -> list[float | None]:
+    """A column's distinct texts. Yes and no count only beside 0 and 1: among rainfalls, T is a trace."""
+    mark = decimal_mark(texts, usual_mark)
+    numbers = [to_number(text, mark) for text in texts]
+    if any(number and number != 1 and not math.isnan(number) for number in numbers):
+        return numbers
+    return [YES_NO.get(text.lower(), number) for text, number in zip(texts, numbers, strict=True)]
 
 
 def looks_numeric(text: str) -> bool:

@@ -158,6 +158,22 @@ def test_a_worker_may_lack_a_level_or_spell_a_number_otherwise():
     assert (site.rows.x.tolist(), site.rows.counts.tolist()) == ([[1, 0, 1]] * 2, [2])
 
 
+def test_versions_that_are_equal_as_numbers_are_not_merged():
+    table = {"y": np.arange(6.0), "firmware": ["1.1", "1.10", "1.10", "2", "2.0", "2"]}
+    with pytest.raises(InputError, match=r"'1\.10' is the same number as '1\.1'"):
+        draft_study(table, "y ~ C(firmware)")
+    study = draft_study(table, "y ~ C(firmware, levels=['1.1', '1.10', '2'])", method="average")
+    assert read_rows(table, plan_study(study)).rows.x.sum(axis=0).tolist() == [6, 2, 3]
+
+
+def test_levels_with_decimal_commas_are_those_of_the_clean_file(save):
+    clean = "y,dose\n" + "1.5,10\n2.5,0.5\n3.5,2\n" * 9
+    plan = plan_study(draft_study(save(clean), "y ~ C(dose)", method="average"))
+    european = save(clean.replace(",", ";").replace(".", ","))
+    assert draft_study(european, "y ~ C(dose)").columns["dose"].levels == ("0.5", "2", "10")
+    assert read_rows(european, plan).rows.x[:3].tolist() == [[1, 0, 1], [1, 0, 0], [1, 1, 0]]
+
+
 def test_ids_are_row_numbers_that_survive_dropped_rows():
     table = {"y": np.where(np.arange(1200) == 4, np.nan, np.arange(1200.0))}
     ids = read_rows(table, plan_study(draft_study(table, "y ~ 1", method="average"))).ids

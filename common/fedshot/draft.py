@@ -16,7 +16,7 @@ from fedshot.study import Study
 from fedshot.study_file import make_study
 from fedshot.syntax import Variable, parse_formula
 from fedshot.table import Source, Table, read_table
-from fedshot.table.cells import level_key, loosely
+from fedshot.table.cells import level_key, loosely, spelling
 from fedshot.table.usable import UsableRows, is_yes_no
 
 SLIP_RATIO = 5  # a spelling this many times rarer than its look-alike is taken for a slip
@@ -131,13 +131,19 @@ def _find_levels(usable: UsableRows, variable: Variable) -> list[str]:
             f"{where}: a category has at most {limits.MAX_LEVELS:,} levels, and this one has "
             f"{np.count_nonzero(counts):,}, such as {labels.texts[counts.argmax()][:60]!r}"
         )
+    advice = f"correct it, or list both as in C({variable.column}, levels=[...])"
     spellings: dict[Decimal | str, str] = {}
     rows: Counter[str] = Counter()
-    for code in np.flatnonzero(counts):
-        key = level_key(labels.texts[code])
-        rows[spellings.setdefault(key, key if isinstance(key, str) else labels.texts[code])] += int(
-            counts[code]
-        )
+    for code in np.flatnonzero(counts).tolist():
+        key = level_key(text := labels.texts[code])
+        if isinstance(key, str):
+            text = key
+        elif usable.table.mark == ",":
+            text = text.replace(",", ".")
+        level = spellings.setdefault(key, text)
+        if key and spelling(text) != spelling(level):  # 0 and -0 are one level
+            raise InputError(f"{where}: {text!r} is the same number as {level!r}; {advice}")
+        rows[level] += int(counts[code])
     if labels.declared:
         return list(rows)
 
@@ -147,8 +153,5 @@ def _find_levels(usable: UsableRows, variable: Variable) -> list[str]:
             loosely(level.rstrip(".")) if level[-1] != "-" != level[0] else level, level
         )
         if rows[usual] >= SLIP_RATIO * count:
-            raise InputError(
-                f"{where}: {level!r} looks like a slip for {usual!r}; correct it, or list both as in "
-                f"C({variable.column}, levels=[...])"
-            )
-    return sorted(rows, key=Decimal) if all(isinstance(key, Decimal) for key in spellings) else sorted(rows)
+            raise InputError(f"{where}: {level!r} looks like a slip for {usual!r}; {advice}")
+    return sorted(rows, key=level_key if all(isinstance(key, Decimal) for key in spellings) else str)

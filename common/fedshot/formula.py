@@ -10,7 +10,7 @@ from fedshot.errors import InputError, unknown
 from fedshot.model import Factor, Model, Term
 from fedshot.study import Column, Study
 from fedshot.syntax import Variable, parse_formula
-from fedshot.table.cells import level_key
+from fedshot.table.cells import level_places
 
 Product = tuple[Variable, ...]
 Coding = dict[Variable, bool]  # the categories of a product: True for all levels, False for all but one
@@ -131,7 +131,7 @@ def _levels(study: Study, variable: Variable) -> list[str]:
 
 
 def _find_level(variable: Variable, levels: list[str], wanted: str) -> str:
-    for level in levels:
-        if level_key(level) == level_key(wanted):
-            return level
-    raise InputError(f"{variable.name}: {unknown('level', wanted, levels)}")
+    [place] = level_places(levels, [wanted])
+    if place < 0:
+        raise InputError(f"{variable.name}: {unknown('level', wanted, levels)}")
+    return levels[place]

@@ -17,7 +17,7 @@ from fedshot.estimators import METHODS
 from fedshot.losses import find_loss
 from fedshot.study import Column, Study
 from fedshot.study_template import study_text
-from fedshot.table.cells import MISSING, level_key
+from fedshot.table.cells import MISSING, spelling
 
 FACT_KEY = re.compile(r'columns\."?(.+?)"?\.(\w+)')
 TEXT_KEYS = ("formula", "family", "offset", "worker_column", "method", "constants")
@@ -92,9 +92,7 @@ def _set(keys: dict[str, Any], key: str, value: Any) -> None:
             if name not in earlier:
                 raise unknown("column", name, earlier)
             if isinstance(facts, dict) and isinstance(earlier[name], dict):
-                stale = (
-                    "counts" if "levels" in facts else None
-                )  # counts belong to the levels that they replace
+                stale = "counts" if "levels" in facts else None  # they counted the earlier levels
                 facts = {fact: old for fact, old in earlier[name].items() if fact != stale} | facts
             earlier[name] = facts
     else:
@@ -146,7 +144,7 @@ def _check_column(column: Column) -> None:
         if column.spread is not None and not 0 <= column.spread <= high - low:
             raise InputError(f"the spread, {column.spread:g}, must be between 0 and the width of the range")
     if column.levels is not None:
-        if not column.levels or len({level_key(level) for level in column.levels}) < len(column.levels):
+        if not column.levels or len(set(map(spelling, column.levels))) < len(column.levels):
             raise InputError("levels must list each level once")
         for level in MISSING.intersection(column.levels):
             raise InputError(f"{level!r} cannot be a level: in a table it marks a missing value")

@@ -27,10 +27,26 @@ def loosely(name: str) -> str:
 
 
 def level_key(text: str) -> Decimal | str:
-    """Equal for two spellings of one level, such as 2 and 2.0, or TRUE and true."""
-    if _PLAIN_NUMBER.fullmatch(text):
-        return Decimal(text)
+    """Equal for two spellings of one level, such as 2, 2.0 and 2,0, or TRUE and true."""
+    pointed = text if _MAYBE_THOUSANDS.fullmatch(text) else text.replace(",", ".")
+    if _PLAIN_NUMBER.fullmatch(pointed):
+        return Decimal(pointed)
     return text.capitalize() if text.lower() in ("true", "false") else clean(text)
+
+
+def spelling(text: str) -> str:
+    """Stricter than `level_key`: 2 is still 2.0, but the versions 1.1 and 1.10 differ."""
+    key = level_key(text)
+    return key if isinstance(key, str) else re.sub(r"\.0*$", "", text.replace(",", "."))
+
+
+def level_places(levels: Sequence[str], texts: Iterable[str]) -> list[int]:
+    """Each text's place among the levels, or -1. The same spelling wins over the same number."""
+    exact = {spelling(level): place for place, level in enumerate(levels)}
+    loose: dict[Decimal | str, int] = {}
+    for place, key in enumerate(map(level_key, levels)):
+        loose[key] = -1 if key in loose else place
+    return [exact.get(spelling(text), loose.get(level_key(text), -1)) for text in texts]
 
 
 def decimal_mark(texts: Iterable[str], usual: str) -> str:

@@ -9,7 +9,7 @@ from fedshot.arrays import Floats, Ids, Ints
 from fedshot.errors import InputError, unknown
 from fedshot.losses import Loss
 from fedshot.table import Table
-from fedshot.table.cells import level_key
+from fedshot.table.cells import level_places
 from fedshot.table.columns import Labels, Values, is_missing
 from fedshot.transforms import TRANSFORMS, variable_key
 
@@ -85,8 +85,7 @@ class UsableRows:
     def level_codes(self, column: str, levels: Sequence[str]) -> Ints:
         """Each row's place among the levels."""
         labels = self.labels(column)
-        places = {level_key(level): place for place, level in enumerate(levels)}
-        codes = np.array([places.get(level_key(text), -1) for text in labels.texts], np.int64)[labels.codes]
+        codes = np.array(level_places(levels, labels.texts), np.int64)[labels.codes]
         if (codes < 0).any():
             row = codes.argmin()
             text = labels.texts[labels.codes[row]]

@@ -6,7 +6,8 @@ import subprocess
 
 import pytest
 
-from fedshot import load_study
+from fedshot import draft_study, load_study
+from fedshot_server import Aggregator, read_result
 from harness import FLIGHTS, error_line, run, run_json, start
 
 MODEL = ["--formula", "air_time ~ distance"]
@@ -87,3 +88,10 @@ def test_the_table_is_never_written_over(tmp_path):
     table.write_text("y\n1\n2\n")
     assert "the table itself" in error_line("fit", table, "--formula", "y ~ 1", "--csv", table, status=2)
     assert table.read_text() == "y\n1\n2\n"
+
+
+def test_a_report_is_never_written_over_the_state(tmp_path):
+    state = tmp_path / "study.db"
+    Aggregator(draft_study(FLIGHTS, "air_time ~ distance"), state, "127.0.0.1:0").stop()
+    assert "the state itself" in error_line("result", "--state", state, "--report", state, status=2)
+    assert read_result(state).workers == 0

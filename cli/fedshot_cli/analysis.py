@@ -19,7 +19,7 @@ from fedshot_cli.options import (
     Settings,
     WorkerColumn,
 )
-from fedshot_cli.output import note, print_json, print_table, progress, show_result
+from fedshot_cli.output import note, print_json, print_table, progress, show_result, spare
 
 if TYPE_CHECKING:
     from fedshot.budgets import Trial
@@ -56,7 +56,7 @@ def init(
 
     seed = secrets.randbits(32) if seed is None else seed
     keys = _keys(settings, family=family, worker_column=worker_column, method=method, bits=bits, seed=seed)
-    _spare(data, output)
+    spare("table", data, output)
     with progress("Reading"):
         study, usable = draft(data, formula, keys)
         plan = plan_study(study)
@@ -91,7 +91,7 @@ def fit(
     import fedshot
 
     keys = _keys(settings, family=family, worker_column=worker_column, method=method, bits=bits, seed=seed)
-    _spare(data, report, csv)
+    spare("table", data, report, csv)
     if budgets is None and fleet_sizes is None:
         fitted = fedshot.fit(formula, data, progress=progress, **keys)
         with progress("Fitting the pooled rows"):
@@ -121,12 +121,6 @@ def _keys(settings: list[str] | None, **options: Any) -> dict[str, Any]:
     if "formula" in keys:
         raise InputError("give the formula with --formula")
     return options | keys
-
-
-def _spare(data: str, *outputs: Path | None) -> None:
-    for output in filter(None, outputs):
-        if output.exists() and Path(data).exists() and output.samefile(data):
-            raise InputError(f"{output} is the table itself; write to another file")
 
 
 def _set_aside(path: Path) -> None:

@@ -58,9 +58,8 @@ def _fail(message: str, status: int) -> NoReturn:
 
 
 def main() -> None:
-    if isinstance(
-        sys.stdout, io.TextIOWrapper
-    ):  # a name that the terminal cannot show must not lose a result
+    # A name that the terminal cannot show must not lose a result.
+    if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="fedshot")

@@ -17,7 +17,7 @@ from fedshot_cli.connection import (
     endpoint,
 )
 from fedshot_cli.options import Json, Report
-from fedshot_cli.output import note, print_json, progress, show_result
+from fedshot_cli.output import note, print_json, progress, show_result, spare
 
 if TYPE_CHECKING:
     from fedshot_worker import Status
@@ -62,6 +62,7 @@ def result(
     if state is not None:
         if wait:
             raise InputError("--wait needs a running aggregator, not --state")
+        spare("state", state, report)
         from fedshot_server import read_result
 
         with progress("Decoding"):
@@ -121,7 +122,7 @@ def health(
 
 def _describe(status: "Status") -> str:
     expected = f" of {status.expected_workers:,}" if status.expected_workers else ""
-    waves = f" in {len(status.waves)} waves" if len(status.waves) > 1 else ""
+    waves = f" under {len(status.waves)} plans" if len(status.waves) > 1 else ""
     stage = "closed" if status.closed else "open"
     return printable(
         f"{stage}: {status.workers:,}{expected} workers counted{waves} ({status.method}, {status.bits} bits)"

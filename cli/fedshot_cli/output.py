@@ -6,10 +6,18 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from fedshot.errors import InputError
 from fedshot.text import aligned, printable
 
 if TYPE_CHECKING:
     from fedshot.result import Result
+
+
+def spare(kind: str, source: str | Path | None, *outputs: Path | None) -> None:
+    """Refuses to write over an input."""
+    for output in filter(None, outputs):
+        if source is not None and output.is_file() and Path(source).is_file() and output.samefile(source):
+            raise InputError(f"{output} is the {kind} itself; write to another file")
 
 
 def note(text: str) -> None:

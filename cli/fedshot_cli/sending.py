@@ -11,7 +11,7 @@ from typer import Argument, Option
 from fedshot.errors import InputError
 from fedshot_cli.connection import LOCAL, WORKER_SECONDS, Ca, Server, ServerName, Timeout, TokenFile, endpoint
 from fedshot_cli.options import Data, Json
-from fedshot_cli.output import note, print_json, progress
+from fedshot_cli.output import note, print_json, progress, spare
 
 if TYPE_CHECKING:
     from fedshot_worker import Consent, Fleet, Receipt
@@ -142,8 +142,8 @@ def encode(
     from fedshot.files import write_private
     from fedshot_worker import Fleet
 
-    if output.resolve() in (Path(data).resolve(), plan.resolve()):
-        raise InputError(f"{output} is an input; write the signal to another file")
+    spare("table", data, output)
+    spare("plan", plan, output)
     one = Fleet(
         data, worker=worker, plan=plan, consent=_consent(max_epsilon, max_delta, columns), outbox=outbox
     )

@@ -14,10 +14,10 @@ class Layout:
     """The fields of a signal. Field j holds a code below sizes[j], in the fewest bits that fit it."""
 
     def __init__(self, sizes: Sequence[int]) -> None:
-        if not all(1 <= size <= 1 << WIDEST_FIELD for size in sizes):
+        if min(sizes, default=1) < 1 or max(sizes, default=1) > 1 << WIDEST_FIELD:
             raise ValueError(f"a field must have between 1 and 2^{WIDEST_FIELD} codes")
         self.sizes = np.array(sizes, np.int64)
-        widths = np.array([(int(size) - 1).bit_length() for size in sizes], np.int64)
+        widths = np.searchsorted(1 << np.arange(WIDEST_FIELD + 1), self.sizes)
         self.bits = int(widths.sum())
         self.bytes = -(-self.bits // 8)
 

@@ -8,6 +8,8 @@ import numpy as np
 
 from fedshot.arrays import Floats, Ints
 
+BATCH_ROWS = 1 << 15  # unless one worker has more; a method may need hundreds of numbers for each row
+
 
 @dataclass(frozen=True)
 class Batch:
@@ -47,10 +49,12 @@ class Rows:
             return
         starts = self._starts
         order = np.argsort(self.counts, kind="stable")
-        for alike in np.split(order, np.flatnonzero(np.diff(self.counts[order])) + 1):
-            for first in range(0, len(alike), most_workers):
-                workers = alike[first : first + most_workers]
-                index = starts[workers, None] + np.arange(self.counts[workers[0]])
+        for alike in filter(len, np.split(order, np.flatnonzero(np.diff(self.counts[order])) + 1)):
+            n = int(self.counts[alike[0]])
+            size = max(1, min(most_workers, BATCH_ROWS // n))
+            for first in range(0, len(alike), size):
+                workers = alike[first : first + size]
+                index = starts[workers, None] + np.arange(n)
                 offset = None if self.offset is None else self.offset[index]
                 yield workers, Batch(self.x.take(index, axis=0), self.y[index], offset)
 

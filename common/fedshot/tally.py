@@ -44,7 +44,9 @@ class Tally:
     @classmethod
     def of_wide(cls, workers: int, groups: Ints, values: Floats) -> "Tally":
         """The same for numbers past 2⁶³, which are first rounded to integers."""
-        high, low = np.divmod(np.rint(values), 2.0**LOW_BITS)
+        low = np.rint(values)
+        high = np.floor(low / 2.0**LOW_BITS)  # np.divmod takes several times as long
+        low -= high * 2.0**LOW_BITS
         keys, limbs = _add_by_key(groups, high.astype(np.int64), low.astype(np.int64))
         return cls.carried(workers, keys, *limbs)
 

@@ -53,9 +53,13 @@ class Basis:
 
     def fit(self, objectives: Objectives) -> Floats:
         """(k, coefficients) for each worker's mean loss."""
+        return np.asarray((self._at_nodes(objectives)[:, None] @ self._projection)[:, 0])
+
+    def _at_nodes(self, objectives: Objectives) -> Floats:
+        """(k, nodes · d) each worker's gradient at every node."""
         eta = objectives.z @ self.nodes.T + objectives.offset[..., None]
         gradients = objectives.loss.slope(eta, objectives.y[..., None]).mT @ objectives.z / objectives.n
-        return np.asarray((gradients.reshape(len(eta), 1, -1) @ self._projection)[:, 0])
+        return np.asarray(gradients.reshape(len(eta), -1))
 
     def gradients(self, point: Floats) -> Floats:
         """(coefficients, d) the gradient of each polynomial of the basis."""
@@ -63,7 +67,7 @@ class Basis:
 
     def error(self, objectives: Objectives, points: Floats) -> Floats:
         """(points, d) how far the fitted mean gradient of these workers is from the true one."""
-        mean = self.fit(objectives).mean(axis=0)
+        mean = self._at_nodes(objectives).mean(axis=0) @ self._projection
         return np.array([mean @ self.gradients(p) - objectives.gradient(p).mean(axis=0) for p in points])
 
 

@@ -5,6 +5,7 @@ proportion to its strength. Rounding the curvature's own entries would drown tha
 """
 
 import math
+from functools import cache
 
 import numpy as np
 
@@ -21,6 +22,12 @@ SIGN_STREAM, DITHER_STREAM = 10, 11
 
 def factor_entries(rank: int, columns: int) -> int:
     return rank * columns - rank * (rank - 1) // 2
+
+
+@cache
+def _triangle(rank: int, columns: int) -> tuple[Ints, ...]:
+    """The row and the column of each entry. Every wave asks again, and numpy is slow to answer."""
+    return np.triu_indices(rank, m=columns)
 
 
 def triangular_factor(a: Floats, rank: int, public: Noise, exact: bool) -> Floats:
@@ -48,7 +55,7 @@ class FactorChannel:
             raise ValueError("the factor's quantiser does not match its rank")
         self.fraction_bits = ENTRY_BITS - math.ceil(math.log2(max(quantiser.reaches) * max(quantiser.scales)))
         self.quantiser, self.rank, self.columns = quantiser, rank, columns
-        self._rows, self._columns = np.triu_indices(rank, m=columns)
+        self._rows, self._columns = _triangle(rank, columns)
 
     def encode(self, factors: Floats, public: Noise) -> Ints:
         values = factors[:, 0] if self.rank == 1 else factors[:, self._rows, self._columns]
@@ -89,10 +96,14 @@ class FactorChannel:
         for product, start, end in zip(products, [0, *ends], ends, strict=False):
             np.dot(flat[start:end].T, flat[start:end], out=product)
 
-        c, (i, j) = self.columns, np.triu_indices(self.columns)
-        mixed = (products[:, i, c + j] + products[:, j, c + i]).astype(np.int64)
-        high = products[:, i, j].astype(np.int64) + (mixed >> HALF)
-        low = products[:, c + i, c + j].astype(np.int64) + ((mixed & ((1 << HALF) - 1)) << HALF)
+        c, (i, j) = self.columns, _triangle(self.columns, self.columns)
+
+        def entries(rows: Ints, columns: Ints) -> Ints:
+            return products.reshape(len(ends), -1).take(2 * c * rows + columns, axis=1).astype(np.int64)
+
+        mixed = entries(i, c + j) + entries(j, c + i)
+        high = entries(i, j) + (mixed >> HALF)
+        low = entries(c + i, c + j) + ((mixed & ((1 << HALF) - 1)) << HALF)
         return Tally.carried(
             len(groups), front.keys, np.hstack([front.high, high]), np.hstack([front.low, low])
         )
@@ -106,5 +117,5 @@ class FactorChannel:
 def symmetric(triangles: Floats, size: int) -> Floats:
     """(groups, entries) upper triangles to (groups, size, size) matrices."""
     index = np.zeros((size, size), np.int64)
-    index[np.triu_indices(size)] = np.arange(triangles.shape[1])
+    index[_triangle(size, size)] = np.arange(triangles.shape[1])
     return triangles[:, np.maximum(index, index.T)]

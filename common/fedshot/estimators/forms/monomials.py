@@ -65,13 +65,15 @@ class Monomials:
             powers = [columns if half.shape[1] == 1 else columns[half].prod(axis=1) for half in halves]
             for k, total in enumerate(totals):
                 total += (powers[k // 2] * weights[k, rows]) @ powers[k - k // 2].T
-        parts = zip(totals, self._by_degree, strict=True)
-        return np.concatenate(
-            [
-                total[self._rank(part[:, : k // 2]), self._rank(part[:, k // 2 :])]
-                for k, (total, part) in enumerate(parts)
-            ]
-        )
+        return np.concatenate([total[at] for total, at in zip(totals, self._halves, strict=True)])
+
+    @cached_property
+    def _halves(self) -> list[tuple[Ints, Ints]]:
+        """By degree, the places of the two monomials whose product each one is."""
+        return [
+            (self._rank(part[:, : k // 2]), self._rank(part[:, k // 2 :]))
+            for k, part in enumerate(self._by_degree)
+        ]
 
     def values(self, point: Floats) -> Floats:
         return np.asarray(np.append(point, 1)[self._factors].prod(axis=1))

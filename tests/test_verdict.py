@@ -10,6 +10,7 @@ import fedshot
 from fedshot.decoding import decode_result
 from fedshot.estimators.base import Wave
 from fedshot.rows import Rows
+from fedshot.study_file import make_study
 from fedshot.tally import Tally
 from made_up import FAMILIES, covers, fitted, kinds, made_up_plan, made_up_rows, numbers, truth
 
@@ -103,6 +104,16 @@ def test_too_few_signals_are_named_and_give_no_nan(method, workers):
     result = fitted(made_up_plan("linear", 5000, method=method), made_up_rows("linear", workers, 0))
     assert "too-few-signals" in kinds(result)
     assert np.isfinite([*result.estimate.values(), *(result.std_error or {}).values()]).all()
+
+
+@pytest.mark.parametrize(("split", "advice"), [("site", "`workers = 4`"), (None, "does not give `workers`")])
+def test_a_study_without_workers_that_fails_says_what_to_set(table, split, advice):
+    columns = {"poisson": {"range": [0, 500]}, "x": {"range": [-6, 6]}}
+    study = make_study({"formula": "poisson ~ x", "family": "poisson", "columns": columns})
+    result = fedshot.fit(study, table, worker_column=split, bits=16).result
+    assert not result.reliable
+    assert advice in result.findings[-1].message
+    assert not any("e+" in finding.message for finding in result.findings)
 
 
 def test_no_signals_give_no_estimate():

@@ -50,7 +50,8 @@ def check_excess(rounding: float, approximation: float, advice: str) -> list[Fin
     excess = np.hypot(rounding, approximation)
     if excess <= LARGEST_EXCESS:
         return []
-    distance = f"about {excess:.2g} standard errors from the pooled fit"
+    # Rounding can hide the sampling error altogether, and then the ratio of the two means nothing.
+    distance = f"{f'about {excess:.2g}' if excess < 50 else 'many'} standard errors from the pooled fit"
     if rounding > approximation:
         return [Finding("coarse", f"rounding leaves the estimate {distance}; raise `bits`")]
     return [

@@ -6,6 +6,7 @@ from fedshot.channels.sampler import clipping_noise
 from fedshot.estimators.base import Estimate, Estimator, Uncertainty
 from fedshot.plan import Plan
 from fedshot.result import Finding
+from fedshot.study import SMALLEST_FLEET, Study
 
 EDGE = 0.999
 FEWEST_GROUPS = 10  # for standard errors from the differences between them
@@ -21,10 +22,24 @@ def judge(estimator: Estimator, estimate: Estimate, workers: int) -> list[Findin
         _count(plan, estimate.uncertainty, workers) + findings + _clipping(plan, estimate.clipped, workers)
     )
     if estimate.uncertainty is not None and estimate.uncertainty.approximate:
-        findings.append(Finding("approximate-errors", "the standard errors are approximate", fatal=False))
+        message = "the standard errors are approximate, and may be more than 15% from the pooled fit's"
+        findings.append(Finding("approximate-errors", message, fatal=False))
+    if any(finding.fatal for finding in findings):
+        findings += _advice(plan.study, workers)
     # A method's own finding is more exact than the general one of the same kind.
     kinds = [(finding.kind, finding.fatal) for finding in findings]
     return [finding for place, finding in enumerate(findings) if kinds[place] not in kinds[:place]]
+
+
+def _advice(study: Study, workers: int) -> list[Finding]:
+    """`workers` decides the method and its form, so leaving it out or misstating it is a likely cause."""
+    if study.epsilon is None and workers < SMALLEST_FLEET and not study.has_sites:
+        message = f"the study is set up for a fleet; if these are all the sites, set `workers = {workers}`"
+    elif study.workers is None:
+        message = "the study does not give `workers`; the method suits the fleet better if you set it"
+    else:
+        return []
+    return [Finding("advice", f"{message} in the next study", fatal=False)]
 
 
 def _count(plan: Plan, uncertainty: Uncertainty | None, workers: int) -> list[Finding]:

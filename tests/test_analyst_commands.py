@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from fedshot import draft_study, load_study
+from fedshot import draft_study, load_study, write_study
 from fedshot_server import Aggregator, read_result
 from harness import FLIGHTS, error_line, run, run_json, start
 
@@ -36,6 +36,14 @@ def test_init_draws_a_seed_and_keeps_the_study_that_it_replaces(tmp_path):
     earlier, later = load_study(tmp_path / "study.toml.1.bak"), load_study(path)
     assert (earlier.close_after, later.close_after) == (10, None)
     assert earlier.seed != later.seed
+
+
+def test_fit_rehearses_an_edited_study(tmp_path):
+    path = tmp_path / "study.toml"
+    write_study(draft_study(FLIGHTS, "air_time ~ distance", worker_column="origin", bits=900), path)
+    result = run_json("fit", FLIGHTS, "--study", path)
+    assert (result["workers"], result["bits"], result["reliable"]) == (3, 900, True)
+    assert "either --formula or --study" in error_line("fit", FLIGHTS, *MODEL, "--study", path, status=2)
 
 
 def test_fit_reads_a_pipe_and_prints_both_of_mre_cs_answers():

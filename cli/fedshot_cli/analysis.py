@@ -11,7 +11,6 @@ from fedshot_cli.options import (
     Bits,
     Data,
     Family,
-    Formula,
     Json,
     Method,
     Report,
@@ -24,6 +23,7 @@ from fedshot_cli.output import note, print_json, print_table, progress, show_res
 if TYPE_CHECKING:
     from fedshot.budgets import Trial
 
+FORMULA = Option("--formula", help="The model, such as 'y ~ log(x) + C(group)'.")
 Output = Annotated[Path, Option("--output", "-o", metavar="FILE", help="Where to write the study.")]
 Budgets = Annotated[str | None, Option("--sweep-bits", metavar="B,B,...", help="Try each of these budgets.")]
 FleetSizes = Annotated[
@@ -37,7 +37,7 @@ Csv = Annotated[
 
 def init(
     data: Data,
-    formula: Formula,
+    formula: Annotated[str, FORMULA],
     family: Family = None,
     worker_column: WorkerColumn = None,
     method: Method = None,
@@ -73,7 +73,10 @@ def init(
 
 def fit(
     data: Data,
-    formula: Formula,
+    formula: Annotated[str | None, FORMULA] = None,
+    study: Annotated[
+        Path | None, Option(metavar="FILE", help="A study file to rehearse, in place of --formula.")
+    ] = None,
     family: Family = None,
     worker_column: WorkerColumn = None,
     method: Method = None,
@@ -92,8 +95,12 @@ def fit(
 
     keys = _keys(settings, family=family, worker_column=worker_column, method=method, bits=bits, seed=seed)
     spare("table", data, report, csv)
+    spare("study", study, report, csv)
+    model = fedshot.load_study(study) if study else formula
+    if model is None or (study and formula):
+        raise InputError("give either --formula or --study")
     if budgets is None and fleet_sizes is None:
-        fitted = fedshot.fit(formula, data, progress=progress, **keys)
+        fitted = fedshot.fit(model, data, progress=progress, **keys)
         with progress("Fitting the pooled rows"):
             result = fitted.compared
         show_result(
@@ -109,7 +116,7 @@ def fit(
             "fleet_sizes": _counts("--sweep-workers", fleet_sizes),
         }
         _show_sweep(
-            fedshot.sweep(formula, data, repeats=repeats, progress=progress, **grid | keys), as_json, csv
+            fedshot.sweep(model, data, repeats=repeats, progress=progress, **grid | keys), as_json, csv
         )
 
 

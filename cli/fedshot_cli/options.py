@@ -17,7 +17,6 @@ Settings = Annotated[
     Option("--set", metavar="KEY=VALUE", help="Set a key of the study, such as epsilon=2. Repeatable."),
 ]
 
-Formula = Annotated[str, Option("--formula", help="The model, such as 'y ~ log(x) + C(group)'.")]
 Family = Annotated[str | None, Option("--family", help="linear (the default), logistic, poisson or huber.")]
 WorkerColumn = Annotated[
     str | None,

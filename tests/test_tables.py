@@ -37,7 +37,7 @@ def assert_clean(source):
     assert workers.rows.counts.tolist() == [2, 1, 1]
     assert workers.rows.x.tolist() == X
     assert workers.rows.y.tolist() == [1, 1, 0, 0]
-    assert (workers.dropped, workers.missing) == (1, {"fuel_use": 1})
+    assert (workers.dropped, workers.note) == (1, "dropped 1 of 5 rows for missing values: fuel_use (1)")
 
 
 @pytest.fixture(params=["small", "large"])

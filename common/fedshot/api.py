@@ -76,5 +76,5 @@ def rehearsed(
 
 def with_pooled(result: Result, plan: Plan, rows: Rows) -> Result:
     """The result beside the fit on all rows in one place."""
-    pooled, errors = (dict(zip(plan.model.names, v.tolist(), strict=True)) for v in pooled_fit(plan, rows))
+    pooled, errors = map(plan.named, pooled_fit(plan, rows))
     return msgspec.structs.replace(result, pooled=pooled, pooled_std_error=errors)

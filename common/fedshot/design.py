@@ -22,8 +22,7 @@ class WorkerRows:
     rows: Rows
     ids: Ids
     dropped: int  # rows
-    missing: dict[str, int]  # values, by column
-    note: str  # both of these in one line; empty if no row was dropped
+    note: str  # how many, and for which columns' gaps; empty if no row was dropped
 
 
 def read_rows(
@@ -35,7 +34,7 @@ def read_rows(
     """
     model = plan.model
     grouping = [] if one_worker or worker_column is None else [worker_column]
-    usable = _read(source, [model.response, *_predictors(plan)], grouping)
+    usable = read_factors(source, model.factors, grouping)
     usable.require_rows()
 
     order: Ints | slice = slice(None)
@@ -45,12 +44,10 @@ def read_rows(
         ids, counts = _row_numbers(usable.index + 1), np.ones(len(usable), np.int64)
     else:
         workers, ids = usable.workers(worker_column)
-        order, counts = (
-            np.argsort(workers.astype(np.min_scalar_type(len(ids))), kind="stable"),
-            np.bincount(workers),
-        )
+        order = np.argsort(workers.astype(np.min_scalar_type(len(ids))), kind="stable")
+        counts = np.bincount(workers)
 
-    values = _evaluate(usable, plan, _predictors(plan))
+    values = _evaluate(usable, plan, model.predictors)
     if model.response.level is None:
         y = usable.response(model.response.column, model.response.transform, plan.frame.loss)
     else:
@@ -62,13 +59,13 @@ def read_rows(
     rows = Rows(
         _matrix(plan, values, len(y)), y[order], counts, values[model.offset] if model.offset else None
     )
-    return WorkerRows(rows, ids, usable.dropped, usable.missing, usable.note)
+    return WorkerRows(rows, ids, usable.dropped, usable.note)
 
 
 def linear_predictor(source: Source, plan: Plan, coefficients: Floats) -> Floats:
     """For each row of a table that needs no response. NaN where a value is missing."""
-    factors = _predictors(plan)
-    usable = _read(source, factors or [plan.model.response], [])
+    factors = plan.model.predictors
+    usable = read_factors(source, factors or [plan.model.response], [])
     values = _evaluate(usable, plan, factors)
     eta = np.full(len(usable.table), np.nan)
     offset = values[plan.model.offset] if plan.model.offset else 0.0
@@ -76,12 +73,8 @@ def linear_predictor(source: Source, plan: Plan, coefficients: Floats) -> Floats
     return eta
 
 
-def _predictors(plan: Plan) -> list[Factor]:
-    factors = [factor for term in plan.model.terms for factor in term.factors]
-    return list(dict.fromkeys([*factors, *filter(None, [plan.model.offset])]))
-
-
-def _read(source: Source, factors: list[Factor], grouping: list[str]) -> UsableRows:
+def read_factors(source: Source, factors: list[Factor], grouping: list[str]) -> UsableRows:
+    """The columns behind these factors, and any that group the rows."""
     numbers = dict.fromkeys(factor.column for factor in factors if factor.level is None)
     labels = dict.fromkeys([*(factor.column for factor in factors if factor.level is not None), *grouping])
     return UsableRows(read_table(source, numbers, labels), numbers, labels)

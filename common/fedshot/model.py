@@ -31,3 +31,14 @@ class Model(Struct, frozen=True, omit_defaults=True):
     @property
     def names(self) -> list[str]:
         return [term.name for term in self.terms]
+
+    @property
+    def predictors(self) -> list[Factor]:
+        """Those of the terms and the offset, each once."""
+        factors = [factor for term in self.terms for factor in term.factors]
+        return list(dict.fromkeys([*factors, *filter(None, [self.offset])]))
+
+    @property
+    def factors(self) -> list[Factor]:
+        """All that is read from a table."""
+        return [self.response, *self.predictors]

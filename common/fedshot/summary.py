@@ -7,6 +7,7 @@ from typing import Any
 from fedshot.result import Result
 from fedshot.text import aligned, printable
 from fedshot.v1.fedshot_pb2 import SubmitRequest
+from fedshot.wire import payload_bytes
 
 TYPICAL_ID = "x" * 8
 
@@ -44,7 +45,7 @@ def distance(result: Result) -> float | None:
 
 def message_bytes(bits: int) -> int:
     """The size of a serialised `Submit` request with a payload of this many bits."""
-    return SubmitRequest(plan=1, worker=TYPICAL_ID, payload=bytes(-(-bits // 8)), bits=bits).ByteSize()
+    return SubmitRequest(plan=1, worker=TYPICAL_ID, payload=bytes(payload_bytes(bits)), bits=bits).ByteSize()
 
 
 def facts(result: Result, note: str = "") -> dict[str, str]:
@@ -52,7 +53,8 @@ def facts(result: Result, note: str = "") -> dict[str, str]:
     lines = {
         "Method": f"{result.method}: {result.reason}" if result.reason else result.method,
         "Workers": f"{result.workers:,}; {note}" if note else f"{result.workers:,}",
-        "Payload": f"{bits:,} bits ({-(-bits // 8):,} bytes) a worker, of a budget of {result.bits:,}",
+        "Payload": f"{bits:,} bits ({payload_bytes(bits):,} byte{'s' * (bits > 8)}) a worker, "
+        f"of a budget of {result.bits:,}",
         "On the wire": f"{message_bytes(bits):,} bytes a message with an {len(TYPICAL_ID)}-byte id, "
         "and some hundreds more for a gRPC connection",
         "Privacy": result.privacy,

@@ -16,7 +16,7 @@ class Consent:
     columns: Collection[str] | None = None
 
     def check(self, plan: Plan) -> None:
-        study, model = plan.study, plan.model
+        study = plan.study
         if self.max_epsilon is not None:
             accepted = (
                 f"this worker accepts epsilon {self.max_epsilon:g} and delta {self.max_delta:g} at most"
@@ -26,8 +26,7 @@ class Consent:
             if not (study.epsilon <= self.max_epsilon and study.delta <= self.max_delta):
                 asked = f"epsilon {study.epsilon:g} and delta {study.delta:g}"
                 raise InputError(f"plan refused: it has {asked}, and {accepted}")
-        factors = [model.response, model.offset, *(factor for term in model.terms for factor in term.factors)]
-        self.check_columns([factor.column for factor in factors if factor is not None])
+        self.check_columns([factor.column for factor in plan.model.factors])
 
     def check_columns(self, columns: Collection[str]) -> None:
         if self.columns is not None and (others := sorted(set(columns) - set(self.columns))):

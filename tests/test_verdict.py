@@ -142,3 +142,25 @@ def test_intervals_cover_the_truth_in_1000_studies(family, workers, n):
     print(f"{family}, {workers} workers: coverage {coverage:.3f}")
     assert 0.93 <= coverage <= 0.97
     assert np.mean([result.reliable for result in results]) >= 0.95
+
+
+def test_sites_whose_outcome_is_nearly_separated_are_right_or_say_so(table):
+    table["w"] = np.exp(1.5 * table.w)
+    table["logistic"] = (np.random.default_rng(2).logistic(size=6000) < 8 * table.w - 4 + 3 * table.x) * 1
+    for split in SPLITS[1:]:
+        result = fedshot.fit("logistic ~ x + w", table, family="logistic", worker_column=split).compared
+        gaps = (numbers(result.estimate) - numbers(result.pooled)) / numbers(result.pooled_std_error)
+        assert np.abs(gaps).max() < 1 or not result.reliable
+
+
+@pytest.mark.parametrize(("tail", "reliable"), [(1.0, 4), (1.3, 0)])
+def test_counts_with_an_extreme_column_are_right_or_say_so(table, tail, reliable):
+    table["w"] = np.where(np.arange(6000) % 10, 0, np.exp(tail * table.w))
+    table["poisson"] = np.random.default_rng(3).poisson(np.exp(0.5 * table.x) * (1 + table.w) ** 0.7)
+    pooled = smf.glm("poisson ~ x + w", table, family=GLM["poisson"]).fit(cov_type="HC0")
+    trusted = [
+        r for r in (fit("x + w", table, "poisson", None, seed=seed) for seed in range(5)) if r.reliable
+    ]
+    assert len(trusted) >= reliable
+    for result in trusted:
+        assert (((pd.Series(result.estimate) - pooled.params) / pooled.bse) ** 2).mean() < 1.5**2

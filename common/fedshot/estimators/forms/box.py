@@ -34,7 +34,7 @@ EXPONENT_BITS = 3
 FRACTION_BITS = 30
 STAND_IN_ROWS = 2000
 # Without a declared box, the answer is seldom near the edge of the default one, so nodes gather inside it.
-NODE_SPREAD = 0.3
+NODE_DISTANCE = 0.45  # root mean square, from the middle
 PRIVATE_REACH = 7.0  # in root mean squares of each coefficient
 
 
@@ -214,5 +214,6 @@ def _nodes(draft: Plan, count: int, seed: int) -> Floats:
     from scipy.stats.qmc import Sobol
 
     uniform = Sobol(draft.frame.d, seed=seed).random_base2(max(4, (count - 1).bit_length() - 1))
-    half = 2 * uniform - 1 if draft.study.box else np.clip(NODE_SPREAD * ndtri(uniform), -1, 1)
+    spread = NODE_DISTANCE / draft.frame.d**0.5
+    half = 2 * uniform - 1 if draft.study.box else np.clip(spread * ndtri(uniform), -1, 1)
     return np.round(np.concatenate([half, -half]), 4)

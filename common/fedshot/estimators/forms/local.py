@@ -41,6 +41,7 @@ LARGEST_SUM = 2.0**40
 NODES = 0.35 * np.cos(np.pi * (np.arange(4) + 0.5) / 4)  # moves in eta at which a quartic matches the slope
 FIT_CUBIC = np.linalg.inv(np.vander(NODES, increasing=True))
 LOSS, MEAT, DISTANCE = range(3)
+STIFFEST = 1.6  # curvature at the answer over that at the sites' own fits, in any direction
 ROUGH = 0.01  # mean square move in eta, past which the meat of a loss that is not quadratic is approximate
 
 
@@ -187,15 +188,18 @@ class LocalPolynomial(Estimator):
         noise, pull = rounding * moves.T @ moves, frame.penalty.gradient(point)
 
         # The mean square, by curvature, of how far rows' eta lies from where their site expanded it.
-        weight, moved = max(float(level @ curvature @ level), 1e-100), 0.0
+        weight, moved, stiffening = max(float(level @ curvature @ level), 1e-100), 0.0, 1.0
         if DISTANCE in self.parts:
-            summed = polynomials[DISTANCE].sum(axis=0) @ self.parts[DISTANCE].values(point * spreads)
-            moved = max(float(summed), 0) / weight
+            summed = polynomials[DISTANCE].sum(axis=0)
+            moved = max(float(summed @ self.parts[DISTANCE].values(point * spreads)), 0) / weight
+            # That mean overlooks rows of faint curvature. Far from its centre, such a row's quartic is a wall.
+            expanded = self._curvatures(DISTANCE, summed[None], point)[0] / 2 + rows * frame.penalty.curvature
+            stiffening = float(np.linalg.eigvals(invert(expanded, floor) @ curvature).real.max())
 
         uncertainty: Uncertainty | None
         if MEAT in self.parts:
             meat = self._curvatures(MEAT, polynomials[MEAT], point)[0] - rows * np.outer(pull, pull)
-            approximate = not frame.loss.quadratic and moved > ROUGH
+            approximate = not frame.loss.quadratic and max(moved, (stiffening - 1) ** 2) > ROUGH
             if self.settings.degrees[MEAT] == 2:  # residuals from a site's own fit are too small by this much
                 missing = moved * weight / rows * curvature
                 approximate |= bool(np.trace(missing) > 0.1 * np.trace(meat))
@@ -216,6 +220,9 @@ class LocalPolynomial(Estimator):
             findings += check_separation(plan, curvature / rows, meat / rows, floor / rows)
         if not settled and not findings:
             findings.append(Finding("no-convergence", "the workers' summed polynomials have no minimum"))
+        if stiffening > STIFFEST and not findings:
+            message = "some rows' fitted values lie far from where their site expanded the loss"
+            findings.append(Finding("no-convergence", f"{message}; the outcome may be nearly separated"))
         if rows < 3 * frame.d:
             findings.append(
                 Finding("too-few-signals", f"{rows:.0f} rows are too few for {frame.d} coefficients")

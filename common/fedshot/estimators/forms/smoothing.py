@@ -11,18 +11,35 @@ from fedshot.losses import Loss
 
 WIDEST = 1.5  # spread in eta; beyond it no quadratic is near a loss
 NARROWEST = 1e-4
+MOST_STEPS, SETTLED = 100, 0.2
 
 
 def fit_slope(
     loss: Loss, eta: Floats, y: Floats, variance: Floats, dispersion: float
 ) -> tuple[Floats, Floats]:
     """The slope at eta and the curvature, where eta has this variance before the row's own label is seen."""
-    precision = dispersion / np.clip(variance, NARROWEST**2, WIDEST**2)
-    likely = eta
-    for _ in range(2):
-        curvature = loss.safe_curvature(likely, y) + precision
-        likely = likely - np.clip((loss.slope(likely, y) + precision * (likely - eta)) / curvature, -1, 1)
-    spread = np.sqrt(dispersion / curvature)
+    precision = dispersion / np.maximum(variance, NARROWEST**2)
+    likely = _likeliest(loss, eta.ravel(), y.ravel(), precision.ravel()).reshape(eta.shape)
+    spread = np.minimum(np.sqrt(dispersion / (loss.safe_curvature(likely, y) + precision)), WIDEST)
     below, above = loss.slope(likely - spread, y), loss.slope(likely + spread, y)
     curvature = np.maximum(above - below, 0) / (2 * spread)
     return (above + below) / 2 + curvature * (eta - likely), curvature
+
+
+def _likeliest(loss: Loss, eta: Floats, y: Floats, precision: Floats) -> Floats:
+    """Each row's eta once its own label is seen.
+
+    This matters for a row with an extreme column. A rough centre can predict a count of millions for it, and
+    a quadratic taken there would outweigh the whole fleet.
+    """
+    likely, rows = eta.copy(), np.arange(len(eta))
+    for _ in range(MOST_STEPS):
+        here, label, pull = likely[rows], y[rows], precision[rows]
+        step = (loss.slope(here, label) + pull * (here - eta[rows])) / (
+            loss.safe_curvature(here, label) + pull
+        )
+        likely[rows] = here - np.clip(step, -1, 1)
+        rows = rows[np.abs(step) > SETTLED]
+        if not len(rows):
+            break
+    return likely

@@ -12,7 +12,6 @@ if TYPE_CHECKING:
 # gRPC's own log would add lines to a command's one line of error. It reads this when it is imported.
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 
-LOCAL = "127.0.0.1:50051"
 WORKER_SECONDS = 30.0
 OPERATOR_SECONDS = 5.0
 

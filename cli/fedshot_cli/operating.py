@@ -4,18 +4,10 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
+from fedshot.address import DEFAULT_ADDRESS
 from fedshot.errors import FedshotError, InputError
 from fedshot.text import printable
-from fedshot_cli.connection import (
-    LOCAL,
-    OPERATOR_SECONDS,
-    Ca,
-    Server,
-    ServerName,
-    Timeout,
-    TokenFile,
-    endpoint,
-)
+from fedshot_cli.connection import OPERATOR_SECONDS, Ca, Server, ServerName, Timeout, TokenFile, endpoint
 from fedshot_cli.options import Json, Report
 from fedshot_cli.output import note, print_json, progress, show_result, spare
 
@@ -24,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def status(
-    server: Server = LOCAL,
+    server: Server = DEFAULT_ADDRESS,
     watch: Annotated[bool, Option("--watch", help="Follow the study until it closes.")] = False,
     ca: Ca = None,
     token_file: TokenFile = None,
@@ -46,7 +38,7 @@ def status(
 
 
 def result(
-    server: Server = LOCAL,
+    server: Server = DEFAULT_ADDRESS,
     state: Annotated[
         str | None, Option(metavar="PATH_OR_URL", help="Read the aggregator's state, with no server running.")
     ] = None,
@@ -83,7 +75,7 @@ def result(
 
 
 def close(
-    server: Server = LOCAL,
+    server: Server = DEFAULT_ADDRESS,
     ca: Ca = None,
     token_file: TokenFile = None,
     server_name: ServerName = None,
@@ -102,7 +94,7 @@ def close(
 
 
 def health(
-    server: Server = LOCAL,
+    server: Server = DEFAULT_ADDRESS,
     ca: Ca = None,
     server_name: ServerName = None,
     timeout: Timeout = 1.0,

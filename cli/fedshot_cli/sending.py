@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
+from fedshot.address import DEFAULT_ADDRESS
 from fedshot.errors import InputError
-from fedshot_cli.connection import LOCAL, WORKER_SECONDS, Ca, Server, ServerName, Timeout, TokenFile, endpoint
+from fedshot_cli.connection import WORKER_SECONDS, Ca, Server, ServerName, Timeout, TokenFile, endpoint
 from fedshot_cli.options import Data, Json
 from fedshot_cli.output import note, print_json, progress, spare
 
@@ -47,7 +48,7 @@ Columns = Annotated[
 def send(
     data: Data,
     worker: Id,
-    server: Server = LOCAL,
+    server: Server = DEFAULT_ADDRESS,
     plan: Annotated[Path | None, PLAN] = None,
     max_epsilon: MaxEpsilon = None,
     max_delta: MaxDelta = 0.0,
@@ -74,7 +75,7 @@ def send(
 
 def fleet(
     data: Data,
-    server: Server = LOCAL,
+    server: Server = DEFAULT_ADDRESS,
     worker_column: Annotated[
         str | None,
         Option(
@@ -166,7 +167,7 @@ def relay(
         list[Path],
         Argument(metavar="FILE...", help="Signal files from `fedshot encode`, or folders of them."),
     ],
-    server: Server = LOCAL,
+    server: Server = DEFAULT_ADDRESS,
     frames: Annotated[
         Path | None,
         Option(

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Argument, Option
 
+from fedshot.address import DEFAULT_ADDRESS
 from fedshot.errors import InputError
-from fedshot_cli.connection import LOCAL
 from fedshot_cli.options import Json, Settings, StudyFile
 from fedshot_cli.output import note, print_json, show_result, spare
 
@@ -22,7 +22,7 @@ def serve(
     study: Annotated[Path, Argument(metavar="STUDY", help="A study file, or a plan file (*.json).")],
     listen: Annotated[
         str, Option(metavar="HOST:PORT", envvar="FEDSHOT_LISTEN", help="Port 0 takes a free one.")
-    ] = LOCAL,
+    ] = DEFAULT_ADDRESS,
     state: Annotated[
         str | None,
         Option(

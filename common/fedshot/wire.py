@@ -1,6 +1,5 @@
-"""What both ends of proto/fedshot.proto share: signals in columns, outcomes, addresses and tokens."""
+"""What both ends of proto/fedshot.proto share: signals in columns, outcomes and tokens."""
 
-import ipaddress
 from base64 import urlsafe_b64encode
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -16,7 +15,6 @@ from fedshot.plan import Plan
 from fedshot.v1 import fedshot_pb2 as pb
 
 SERVICE = "fedshot.v1.Aggregator"
-DEFAULT_ADDRESS = "127.0.0.1:50051"
 
 CHANNEL_OPTIONS = (
     ("grpc.max_receive_message_length", limits.MAX_MESSAGE_BYTES),
@@ -119,26 +117,3 @@ def checked_id(worker: str | bytes) -> bytes:
 def token_claim(role: Role, worker: bytes = b"") -> str:
     """The public part of a token. A token is this, a dot, and its signature."""
     return f"{role}.{urlsafe_b64encode(worker).rstrip(b'=').decode()}"
-
-
-@dataclass(frozen=True)
-class Address:
-    host: str  # an IPv6 address keeps its brackets
-    port: int
-
-    @classmethod
-    def parse(cls, text: str) -> "Address":
-        host, _, port = text.rpartition(":")
-        if not host or "/" in host or not port.isdecimal() or int(port) > 65535:
-            raise InputError(f"bad address {text!r}: write HOST:PORT, such as {DEFAULT_ADDRESS}")
-        return cls(host, int(port))
-
-    def __str__(self) -> str:
-        return f"{self.host}:{self.port}"
-
-    @property
-    def is_loopback(self) -> bool:
-        try:
-            return ipaddress.ip_address(self.host.strip("[]")).is_loopback
-        except ValueError:
-            return self.host == "localhost"

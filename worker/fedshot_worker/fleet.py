@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
+from fedshot.address import DEFAULT_ADDRESS
 from fedshot.design import read_rows
 from fedshot.errors import InputError
 from fedshot.estimators import build_estimator
@@ -11,7 +12,7 @@ from fedshot.files import read_plan
 from fedshot.plan import Plan
 from fedshot.privacy import privacy_statement
 from fedshot.table import Source
-from fedshot.wire import DEFAULT_ADDRESS, checked_id, has_waves
+from fedshot.wire import checked_id, has_waves
 from fedshot_worker.client import Advance, Client, ignore_progress
 from fedshot_worker.consent import Consent
 from fedshot_worker.endpoint import Endpoint, as_endpoint

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from fedshot.errors import InputError
+from fedshot.errors import FedshotError, InputError
 from fedshot_server.stores.base import Store, StoreError
 from fedshot_server.stores.sqlite import SqliteStore
 
@@ -18,8 +18,6 @@ def open_store(state: str | Path, *, serving: bool = True) -> Store:
         raise InputError("the state must be a file's path or a postgresql:// URL")
     try:
         from fedshot_server.stores.postgres import PostgresStore
-    except ModuleNotFoundError:
-        raise InputError(
-            "a PostgreSQL state needs the postgres extra: pip install 'fedshot[postgres]'"
-        ) from None
+    except ImportError:  # also raised by a psycopg that finds no libpq
+        raise FedshotError("a PostgreSQL state needs psycopg: pip install 'psycopg[binary]'") from None
     return PostgresStore(str(state))

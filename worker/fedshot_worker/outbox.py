@@ -16,6 +16,7 @@ from fedshot.arrays import Bools, Ids, Ints, Words
 from fedshot.errors import FedshotError
 from fedshot.files import open_private_database
 from fedshot.noise import mix
+from fedshot.objective import ROWS_AT_ONCE
 from fedshot.plan import Plan
 from fedshot.rows import Rows
 from fedshot.wire import Signals, join_ids, split_ids
@@ -54,8 +55,12 @@ def outbox_path(folder: str | Path | None, plan: Plan, run: int) -> Path:
 def row_digests(rows: Rows) -> Words:
     """64 bits for each worker, to notice that its rows have changed."""
     digests = np.zeros(len(rows.y), np.uint64)
-    for column in (*rows.x.T, rows.y, *([] if rows.offset is None else [rows.offset])):
-        digests = mix(digests + np.asarray(column, np.float64).view(np.uint64) + np.uint64(1))
+    columns = [*rows.x.T, rows.y, *([] if rows.offset is None else [rows.offset])]
+    for first in range(0, len(digests), ROWS_AT_ONCE):  # so that the rows stay in cache for every column
+        own = digests[first : first + ROWS_AT_ONCE]
+        for column in columns:
+            own += np.asarray(column[first : first + ROWS_AT_ONCE], np.float64).view(np.uint64) + np.uint64(1)
+            mix(own)
     return np.add.reduceat(digests, np.cumsum(rows.counts) - rows.counts)
 
 

@@ -38,8 +38,11 @@ def read_parquet(file: File, wanted: list[str], as_text: Collection[str]) -> dic
         with _open(file) as stream:
             parquet = ParquetFile(stream)
             header = parquet.schema_arrow.names
-            names = [header[i] for i in find_columns(file.name, header, wanted).values()]
-            return read_frame(file.name, parquet.read(names), wanted, as_text)
+            columns: dict[str, Values] = {}
+            for column, position in find_columns(file.name, header, wanted).items():
+                # One at a time, so that Arrow's copy of the whole table is never held.
+                columns |= read_frame(file.name, parquet.read([header[position]]), [column], as_text)
+            return columns
     except pa.ArrowException as error:
         raise InputError(f"cannot read {file.name}: {error}") from None
 

@@ -12,7 +12,7 @@ import numpy as np
 from fedshot.simulation import Experiment, Summary, open_pool, simulate
 from fedshot.simulation.executors import Pool
 
-SEED = 90210  # no constant was chosen on it
+SEED = 90210
 TARGETS = {"ridge": (0.023, 0.0065, 0.0021), "logistic": (0.057, 0.018, 0.0063)}
 SLOPE_MARGIN = 0.1
 

@@ -192,7 +192,7 @@ class LocalPolynomial(Estimator):
         if DISTANCE in self.parts:
             summed = polynomials[DISTANCE].sum(axis=0)
             moved = max(float(summed @ self.parts[DISTANCE].values(point * spreads)), 0) / weight
-            # That mean overlooks rows of faint curvature. Far from its centre, such a row's quartic is a wall.
+            # That mean overlooks rows of faint curvature, whose quartics become walls far from their centre.
             expanded = self._curvatures(DISTANCE, summed[None], point)[0] / 2 + rows * frame.penalty.curvature
             stiffening = float(np.linalg.eigvals(invert(expanded, floor) @ curvature).real.max())
 

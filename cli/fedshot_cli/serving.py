@@ -132,7 +132,7 @@ def credentials(
     from fedshot_server import make_credentials
 
     listed = ids.read_text("utf-8-sig", "surrogateescape").splitlines() if ids else []
-    fleet = [*map(str, range(1, workers + 1)), *filter(None, listed)]
+    fleet = [*map(str, range(1, workers + 1)), *filter(None, map(str.strip, listed))]
     files = make_credentials(folder, hosts=host or (), fleet=fleet, workers=worker or ())
     if as_json:
         print_json({"folder": str(folder), "files": {str(path): holder for path, holder in files.items()}})

@@ -176,7 +176,7 @@ def test_signals_travel_as_files_and_frames(aggregator, rows_file, tmp_path):
     assert [refusal["outcome"] for refusal in receipt["refusals"]] == ["UNREADABLE", "UNKNOWN_PLAN"]
 
     frame = (tmp_path / "frame").read_bytes()
-    lines = f"e,{frame.hex()}00\nb,c,{frame.hex()}\r\n\nf,not hex\n,{frame.hex()}\n"
+    lines = f"e,{frame.hex()}00\n b,c , {frame.hex()}\r\n\nf,not hex\n,{frame.hex()}\n"
     receipt = run_json("relay", "--frames", plan, "-", "--server", served.address, stdin=lines, status=1)
     assert receipt["counted"] == 1
     assert [refusal["outcome"] for refusal in receipt["refusals"]] == ["WRONG_LENGTH", "UNREADABLE", "BAD_ID"]

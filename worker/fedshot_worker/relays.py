@@ -40,13 +40,16 @@ def read_signal_files(paths: Iterable[str | Path]) -> Iterator[Signal | Refused]
 
 
 def read_frames(lines: Iterable[bytes], plan: Plan, first_line: int = 1) -> Iterator[Signal | Refused]:
-    """From lines of an id, a comma and a payload in hexadecimal. A frame does not name its plan."""
+    """From lines of an id, a comma and a payload in hexadecimal. A frame does not name its plan.
+
+    As in a table, padding is no part of an id. Under another id, a signal is decoded with the wrong noise.
+    """
     bits = build_estimator(plan).layout.bits
     for number, line in enumerate(lines, first_line):
         if line.strip():
             try:
                 worker, digits = line.removeprefix(BOM_UTF8).decode().rsplit(",", 1)
-                yield Signal.from_frame(plan.fingerprint, worker, bytes.fromhex(digits), bits)
+                yield Signal.from_frame(plan.fingerprint, worker.strip(), bytes.fromhex(digits), bits)
             except Malformed as error:
                 yield _unreadable(f"line {number}", error)
             except ValueError:

@@ -106,13 +106,14 @@ def test_too_few_signals_are_named_and_give_no_nan(method, workers):
     assert np.isfinite([*result.estimate.values(), *(result.std_error or {}).values()]).all()
 
 
-@pytest.mark.parametrize(("split", "advice"), [("site", "`workers = 4`"), (None, "does not give `workers`")])
+@pytest.mark.parametrize(("split", "advice"), [("site", "`workers = 4`"), (None, "give `workers`")])
 def test_a_study_without_workers_that_fails_says_what_to_set(table, split, advice):
     columns = {"poisson": {"range": [0, 500]}, "x": {"range": [-6, 6]}}
     study = make_study({"formula": "poisson ~ x", "family": "poisson", "columns": columns})
     result = fedshot.fit(study, table, worker_column=split, bits=16).result
     assert not result.reliable
     assert advice in result.findings[-1].message
+    assert "`centre` and `spread` for poisson, x" in result.findings[-1].message
     assert not any("e+" in finding.message for finding in result.findings)
 
 

@@ -32,14 +32,16 @@ def judge(estimator: Estimator, estimate: Estimate, workers: int) -> list[Findin
 
 
 def _advice(study: Study, workers: int) -> list[Finding]:
-    """`workers` decides the method and its form, so leaving it out or misstating it is a likely cause."""
+    """What a hand-written study left out. That is a likelier cause than the symptom that was found."""
+    vague = [name for name, c in study.columns.items() if c.range and None in (c.centre, c.spread)]
+    changes = []
     if study.epsilon is None and workers < SMALLEST_FLEET and not study.has_sites:
-        message = f"the study is set up for a fleet; if these are all the sites, set `workers = {workers}`"
+        changes.append(f"set `workers = {workers}` if these are all the sites")
     elif study.workers is None:
-        message = "the study does not give `workers`; the method suits the fleet better if you set it"
-    else:
-        return []
-    return [Finding("advice", f"{message} in the next study", fatal=False)]
+        changes.append("give `workers`, which decides the method")
+    if vague:
+        changes.append(f"give a rough `centre` and `spread` for {', '.join(vague)}")
+    return [Finding("advice", f"in the next study, {', and '.join(changes)}", fatal=False)] if changes else []
 
 
 def _count(plan: Plan, uncertainty: Uncertainty | None, workers: int) -> list[Finding]:

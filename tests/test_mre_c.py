@@ -24,10 +24,6 @@ from fedshot.simulation.passes import send_signals
 from harness import FLIGHTS
 from made_up import keys_of, kinds, made_up_plan, made_up_rows, numbers, truth
 
-SMALL_SPLIT_FLEET = pytest.mark.xfail(
-    reason="200 workers split over several candidates cover 91.6%: see docs/mre-c.md", strict=True
-)
-
 
 def error_of(problem, m, n=1, d=2, method="mre-c", instances=12, bits=None, **settings):
     return simulate([Experiment(problem, method, m, n, d, bits, instances, 314, settings)])[0].mean_error
@@ -290,11 +286,16 @@ def test_the_error_is_under_half_that_of_the_authors_code(problem, limits):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("problem", "m", "n"),
-    [("ridge", 5000, 1), ("logistic", 5000, 1), pytest.param("poisson", 200, 200, marks=SMALL_SPLIT_FLEET)],
+    [("ridge", 5000, 1), ("logistic", 5000, 1), ("poisson", 200, 200)],
 )
 def test_intervals_cover_at_their_stated_rate(problem, m, n):
     (summary,) = simulate([Experiment(problem, "mre-c", m, n, instances=600, seed=314)])
     assert 0.93 <= summary.coverage <= 0.97
+
+
+def test_errors_at_a_kink_are_called_approximate():
+    assert "approximate-errors" in kinds(result_of(SyntheticFleet("kinked", 5000)), fatal=False)
+    assert "approximate-errors" not in kinds(result_of(SyntheticFleet("ridge", 5000)), fatal=False)
 
 
 def test_the_mean_of_minimisers_stalls_and_says_so():

@@ -90,6 +90,8 @@ class Logistic(Problem):
 class KinkedLoss(Loss):
     """η²/2 − yη below η = 0, and with four times the curvature above."""
 
+    smooth = False
+
     def value(self, eta: Floats, y: Floats) -> Floats:
         return np.asarray(eta * (self.curvature(eta, y) * eta / 2 - y))
 

@@ -56,6 +56,8 @@ class Answer:
             on_grid = smallest_gradient(evidence.nodes, self.gradients, self.levels[-1])
         refined = refine(evidence, self.gradients, self.tree, self.plan.frame.loss.quadratic)
         point, uncertainty = (refined.point, refined.uncertainty) if refined else (on_grid, None)
+        if uncertainty and not self.plan.frame.loss.smooth:  # the bias left at a kink is only guessed
+            uncertainty = replace(uncertainty, approximate=True)
         if not self.plan.study.refine:
             if uncertainty:
                 covariance = uncertainty.covariance + np.outer(on_grid - point, on_grid - point)

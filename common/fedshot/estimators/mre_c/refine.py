@@ -100,7 +100,7 @@ def _assess(evidence: Evidence, fit: Fit) -> Refined:
     # Each group's part in the error of the gradient at the point, and of the least curvature there.
     functionals = np.vstack([basis.gradients(point[None])[0], flattest @ (flattest @ curvatures)])
     errors, misfit = group_errors(evidence, fit)
-    # Residuals are too small by what was fitted to them: the mean, and a quadratic for each further candidate.
+    # Residuals are too small by what was fitted to them: the mean, and each further candidate's quadratic.
     workers, fitted = evidence.voters.sum(), (len(evidence.votes) - 1) * basis.monomials(2)
     shortfall = len(errors) / max(len(errors) - 1, 1) * workers / max(workers - fitted, workers / 2)
     errors = (errors - errors.mean(axis=0)) @ functionals.T * shortfall**0.5

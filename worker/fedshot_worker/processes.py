@@ -1,13 +1,11 @@
 """A fleet's jobs, each in a process of its own."""
 
 import multiprocessing
-import os
-import signal
-import threading
 from collections.abc import Sequence
 from contextlib import ExitStack
 from multiprocessing.connection import Connection, wait
 
+from fedshot.children import follow_parent
 from fedshot.errors import FedshotError
 from fedshot_worker.client import Advance
 from fedshot_worker.endpoint import Endpoint
@@ -50,8 +48,7 @@ def send_in_processes(jobs: Sequence[Job], endpoint: Endpoint, relay: bool, adva
 
 
 def _work(pipe: Connection) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends its children
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    follow_parent()
     job, endpoint, relay = pipe.recv()
     unreported = 0
 
@@ -69,10 +66,3 @@ def _work(pipe: Connection) -> None:
     else:
         pipe.send(unreported)
         pipe.send(receipt)
-
-
-def _exit_with_parent() -> None:
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    parent.join()
-    os._exit(1)

@@ -2,8 +2,6 @@
 
 import multiprocessing
 import os
-import signal
-import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import BrokenExecutor, Executor, Future, ProcessPoolExecutor
@@ -13,6 +11,7 @@ from typing import TypeVar
 
 from threadpoolctl import threadpool_limits
 
+from fedshot.children import follow_parent
 from fedshot.errors import FedshotError
 
 T = TypeVar("T")
@@ -69,16 +68,8 @@ def open_pool(processes: int | None = None, scheduler: str | None = None) -> Ite
 
 
 def _start_process() -> None:
-    """The parent answers Ctrl-C, and no process outlives it."""
     threadpool_limits(1)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=_end_with_parent, daemon=True).start()
-
-
-def _end_with_parent() -> None:
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os._exit(1)
+    follow_parent()
 
 
 @contextmanager

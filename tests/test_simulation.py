@@ -10,7 +10,7 @@ from fedshot.noise import worker_keys
 from fedshot.pooled import pooled_fit
 from fedshot.simulation import PROBLEMS, Experiment, SyntheticFleet, open_pool, simulate
 from fedshot.simulation.passes import pooled_minimiser
-from harness import error_line, free_port, run, run_json, unavailable
+from harness import error_line, free_port, run, run_json, start, unavailable, wait_for
 
 SMALL = [Experiment("logistic", method, 3000, instances=2, seed=5) for method in ("mre-c", "waves")]
 
@@ -77,6 +77,25 @@ def test_a_dask_cluster_gives_the_same_result_as_this_machine():
     with LocalCluster(n_workers=2, threads_per_worker=1, **options) as cluster:
         assert run_json(*arguments, "--scheduler", cluster.scheduler_address) == run_json(*arguments)
         assert sum(prefix.state_counts["memory"] for prefix in cluster.scheduler.task_prefixes.values()) >= 8
+
+
+@pytest.mark.slow
+def test_a_lost_scheduler_ends_the_run():
+    try:
+        from distributed import LocalCluster
+    except ImportError:
+        unavailable("Dask is not installed")
+    options = {"host": "127.0.0.1", "dashboard_address": None, "worker_dashboard_address": "127.0.0.1:0"}
+    with LocalCluster(n_workers=1, threads_per_worker=1, **options) as cluster:
+        process = start("simulate", "-m", 10**7, "--chunk", 2000, "--scheduler", cluster.scheduler_address)
+        wait_for(lambda: cluster.scheduler.task_prefixes)
+    try:
+        errors = process.communicate(timeout=90)[1]
+    finally:
+        process.kill()
+    assert process.returncode == 1
+    [line] = errors.splitlines()
+    assert line.startswith("fedshot: the Dask cluster at")
 
 
 @pytest.mark.slow

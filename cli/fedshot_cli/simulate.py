@@ -47,6 +47,8 @@ def simulate(
     --problem, --method, -m, -n, -d and --bits take several values, as in -m 1e4,1e5,1e6.
     Every combination runs.
     """
+    import logging
+
     from msgspec.structs import astuple
 
     from fedshot import simulation
@@ -73,6 +75,7 @@ def simulate(
     if plot:
         check_figure(experiments, plot)
 
+    logging.disable(logging.ERROR)  # Dask would log tracebacks above the one line that names its failure
     total = sum(experiment.m * instances for experiment in experiments)
     with simulation.open_pool(processes, scheduler) as pool, progress("Workers", total) as advance:
         summaries = simulation.simulate(experiments, pool, chunk, advance)

@@ -4,10 +4,11 @@ import multiprocessing
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import BrokenExecutor, Executor, Future, ProcessPoolExecutor
+from concurrent.futures import BrokenExecutor, CancelledError, Future, ProcessPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TypeVar
+from functools import partial
+from typing import Any, TypeVar
 
 from threadpoolctl import threadpool_limits
 
@@ -20,23 +21,20 @@ CONNECT_SECONDS = 10
 
 @dataclass(frozen=True)
 class Pool:
-    """An executor and the number of tasks that it runs at once. The default runs them here."""
+    """A way to start tasks, and how many run at once. The default runs them here."""
 
-    executor: Executor | None = None
+    submit: Callable[[Callable[[], Any]], Any] | None = None  # gives a future, Python's or Dask's
     size: int = 1
-
-    @property
-    def local(self) -> bool:
-        return isinstance(self.executor, ProcessPoolExecutor)
+    local: bool = True  # on this machine
 
     def run(self, tasks: Iterable[Callable[[], T]]) -> Iterator[T]:
         """Results in order. Few are pending at a time, since each may be a large tally."""
-        if self.executor is None:
+        if self.submit is None:
             yield from (task() for task in tasks)
             return
         pending: deque[Future[T]] = deque()
         for task in tasks:
-            pending.append(self.executor.submit(task))
+            pending.append(self.submit(task))
             if len(pending) > self.size + 1:
                 yield pending.popleft().result()
         while pending:
@@ -60,7 +58,7 @@ def open_pool(processes: int | None = None, scheduler: str | None = None) -> Ite
         else:
             executor = ProcessPoolExecutor(size, multiprocessing.get_context("spawn"), _start_process)
             try:
-                yield Pool(executor, size)
+                yield Pool(executor.submit, size)
             except BrokenExecutor:
                 raise FedshotError("a simulation process was killed, perhaps for lack of memory") from None
             finally:
@@ -75,13 +73,17 @@ def _start_process() -> None:
 @contextmanager
 def _dask_pool(address: str) -> Iterator[Pool]:
     try:
-        from distributed import Client
+        from distributed import Client, KilledWorker
     except ImportError:
-        raise FedshotError("--scheduler needs Dask: pip install 'fedshot[dask]'") from None
+        raise FedshotError("--scheduler needs Dask: pip install 'dask[distributed]'") from None
     try:
         client = Client(address, timeout=CONNECT_SECONDS, set_as_default=False)  # type: ignore[no-untyped-call]
     except (OSError, ValueError) as error:
         raise FedshotError(f"cannot reach the Dask scheduler at {address}: {error}") from None
     with client:
         threads = sum(client.nthreads().values())  # type: ignore[no-untyped-call]
-        yield Pool(client.get_executor(pure=False), max(threads, 1))  # type: ignore[no-untyped-call]
+        try:
+            # Not client.get_executor(): its futures never finish once the scheduler is lost.
+            yield Pool(partial(client.submit, pure=False), max(threads, 1), local=False)
+        except (CancelledError, KilledWorker, OSError) as error:
+            raise FedshotError(f"the Dask cluster at {address} failed: {error}") from None

@@ -19,7 +19,7 @@ FORMATS = (".png", ".svg", ".pdf")
 
 def check_figure(experiments: Sequence[Experiment], path: Path) -> None:
     if find_spec("matplotlib") is None:
-        raise FedshotError("a plot needs matplotlib: pip install 'fedshot[plot]'")
+        raise FedshotError("a plot needs matplotlib: pip install matplotlib")
     if path.suffix.lower() not in FORMATS:
         raise InputError(f"the name of a plot must end in {', '.join(FORMATS)}")
     if not any(len({getattr(experiment, axis) for experiment in experiments}) > 1 for axis in AXES):

@@ -5,18 +5,21 @@ proportion to its strength. Rounding the curvature's own entries would drown tha
 """
 
 import math
+from collections.abc import Sequence
 from functools import cache
+from itertools import pairwise
 
 import numpy as np
 
 from fedshot.arrays import Floats, Ints
 from fedshot.channels import Quantiser
 from fedshot.noise import Noise
-from fedshot.tally import LOW_BITS, Tally, fixed_point
+from fedshot.tally import LOW_BITS, LOW_MASK, Tally, fixed_point
 
 ENTRY_BITS = 30  # in a tally, so that the products of a billion workers fit it
 OTHER_BITS = 24  # after the point, for the sums that travel beside the products
 HALF = LOW_BITS // 2
+PRODUCTS_AT_ONCE = 1 << 17  # so that they stay in cache
 SIGN_STREAM, DITHER_STREAM = 10, 11
 
 
@@ -92,21 +95,28 @@ class FactorChannel:
         halves[:, 0], halves[:, 1] = whole >> HALF, whole & ((1 << HALF) - 1)
         flat = halves.reshape(len(whole), -1)
         ends = (np.cumsum(np.bincount(groups)[front.keys]) * self.rank).tolist()
-        products = np.empty((len(ends), 2 * self.columns, 2 * self.columns))
-        for product, start, end in zip(products, [0, *ends], ends, strict=False):
-            np.dot(flat[start:end].T, flat[start:end], out=product)
+        spans = [flat[begin:end] for begin, end in pairwise([0, *ends])]
+        step, start = max(1, PRODUCTS_AT_ONCE // flat.shape[1] ** 2), others.shape[1]
+        high, low = np.empty((2, len(spans), start + factor_entries(self.columns, self.columns)), np.int64)
+        high[:, :start], low[:, :start] = front.high, front.low
+        for first in range(0, len(spans), step):
+            part = slice(first, first + step)
+            high[part, start:], low[part, start:] = self._products(spans[part])
+        return Tally(len(groups), front.keys, high, low)
 
+    def _products(self, spans: Sequence[Floats]) -> tuple[Ints, Ints]:
+        """The limbs of each group's upper triangle, from its rows of high halves beside low halves."""
         c, (i, j) = self.columns, _triangle(self.columns, self.columns)
+        products = np.empty((len(spans), 2 * c, 2 * c))
+        for product, rows in zip(products, spans, strict=True):
+            np.dot(rows.T, rows, out=product)
 
         def entries(rows: Ints, columns: Ints) -> Ints:
-            return products.reshape(len(ends), -1).take(2 * c * rows + columns, axis=1).astype(np.int64)
+            return products.reshape(len(spans), -1).take(2 * c * rows + columns, axis=1).astype(np.int64)
 
         mixed = entries(i, c + j) + entries(j, c + i)
-        high = entries(i, j) + (mixed >> HALF)
         low = entries(c + i, c + j) + ((mixed & ((1 << HALF) - 1)) << HALF)
-        return Tally.carried(
-            len(groups), front.keys, np.hstack([front.high, high]), np.hstack([front.low, low])
-        )
+        return entries(i, j) + (mixed >> HALF) + (low >> LOW_BITS), low & LOW_MASK
 
     def read(self, tally: Tally) -> tuple[Floats, Floats]:
         """Each group's sums of `others`, and its (groups, columns, columns) sum of RᵀR."""
@@ -118,4 +128,4 @@ def symmetric(triangles: Floats, size: int) -> Floats:
     """(groups, entries) upper triangles to (groups, size, size) matrices."""
     index = np.zeros((size, size), np.int64)
     index[_triangle(size, size)] = np.arange(triangles.shape[1])
-    return triangles[:, np.maximum(index, index.T)]
+    return triangles.take(np.maximum(index, index.T), axis=1)

@@ -149,14 +149,17 @@ class FleetWaves(NewtonWaves):
         others, squares = self.factor.read(tally)
         workers, _, clipped, gradient_reach, factor_reach = others[:, :5].sum(axis=0)
         rows, back = others[:, 1, None], np.linalg.inv(self.whitening)
-        squares -= others[:, 4, None, None] * np.diag(self.factor.rounding)
+        squares[:, np.arange(d), np.arange(d)] -= others[:, 4, None] * self.factor.rounding
+        curvatures = np.matmul(back.T @ squares, back, out=squares)
+        if study.ridge:
+            curvatures += rows[..., None] * penalty.curvature
         folded = settings.rank < min(d, study.max_rows or d)
         return Sums(
             centre=self.centre,
             groups=tally.groups,
             workers=workers,
             gradients=settings.spread * others[:, 6:] @ back + rows * penalty.gradient(self.centre),
-            curvatures=back.T @ squares @ back + rows[..., None] * penalty.curvature,
+            curvatures=curvatures,
             clipped=clipped,
             rounding=(back.T * settings.gradient.variances) @ back * gradient_reach * self.dispersion,
             curvature_noise=(folded + 2 * self.factor.rounding.mean() * factor_reach / workers)

@@ -30,6 +30,7 @@ from fedshot.noise import Noise
 from fedshot.objective import Objectives, Quadratic
 from fedshot.plan import Plan
 from fedshot.result import Finding
+from fedshot.rows import BATCH_ROWS
 from fedshot.tally import Tally
 
 WIDEST_QUARTIC = 24  # coefficients; a quartic in 24 variables has 20,475 terms
@@ -110,7 +111,11 @@ class LocalPolynomial(Estimator):
         own, _ = objectives.minimise(penalty, np.array(self.settings.centre), tolerance=1e-6)
         eta = objectives.eta(own)
         for part, monomials in self.parts.items():
-            weights = _shifted(self._expansion(part, eta, objectives.y), eta - objectives.offset)
+            weights = np.empty((monomials.degree + 1, *eta.shape))
+            for first in range(0, objectives.n, BATCH_ROWS):  # a large site's steps would leave the cache
+                rows = np.s_[..., first : first + BATCH_ROWS]
+                expansion = self._expansion(part, eta[rows], objectives.y[rows])
+                weights[rows] = _shifted(expansion, eta[rows] - objectives.offset[rows])
             sums = [monomials.moments(z, weights[:, i]) for i, z in enumerate(objectives.z)]
             values = np.array(sums) / (objectives.n * monomials.values(self.spreads))
             codes.append(self.quantisers[part].encode(values, public.stream(part)))

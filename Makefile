@@ -5,7 +5,7 @@ PROTOC = $(BIN)/python -m grpc_tools.protoc -Ifedshot/v1=proto proto/fedshot.pro
 STUBS = --python_out=$(1) --grpc_python_out=$(1) --mypy_out=$(1) --mypy_grpc_out=$(1)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: figure demo test test-long test-deploy lint stubs
+.PHONY: bench flower figure demo test test-long test-deploy lint stubs
 
 demo: $(READY)
 	$(BIN)/fedshot demo
@@ -27,6 +27,14 @@ lint: $(READY)-dev
 	rm -rf build/stubs && mkdir -p build/stubs
 	$(PROTOC) $(call STUBS,build/stubs)
 	diff -r -x __init__.py -x __pycache__ build/stubs/fedshot/v1 common/fedshot/v1
+
+bench: $(READY)-dev
+	@OPENBLAS_NUM_THREADS=1 PYTHONPATH=benchmarks:tests $(BIN)/python benchmarks/speed.py $(PARTS)
+
+# An optional yardstick for `make bench`. Its requirements conflict with fedshot's.
+flower:
+	$(PYTHON) -m venv build/flower
+	build/flower/bin/pip install -q flwr==1.42.0
 
 figure: $(READY)-dev
 	$(BIN)/fedshot simulate --problem ridge,logistic --method mre-c,average -m 1e4,3e4,1e5,3e5,1e6 \

@@ -1,66 +1,59 @@
-"""The CPU cost of a simulated worker (mre-c, d = 2, n = 1), against drawing its row with numpy alone.
-
-python benchmarks/simulation.py [WORKERS]
-"""
-
-import resource
-import sys
-import time
-from collections.abc import Callable
+"""Simulated workers, beside drawing their rows with numpy alone."""
 
 import numpy as np
-from threadpoolctl import threadpool_limits
 
 from fedshot.decoding import decode_result
-from fedshot.simulation import Experiment, SyntheticFleet, simulate
+from fedshot.estimators import METHODS
+from fedshot.simulation import SyntheticFleet
 from fedshot.simulation.passes import send_signals
+from harness import FEDSHOT
+from measuring import at_most, call, command, row, tenfold
 
-BLOCK = 1 << 20
-REPEATS = 3
-
-
-def draw_only(problem: str, workers: int) -> None:
-    rng = np.random.default_rng(0)
-    parameter = rng.random(2)
-    for first in range(0, workers, BLOCK):
-        eta = rng.standard_normal((min(BLOCK, workers - first), 2)) @ parameter
-        if problem == "ridge":
-            eta += 0.1 * rng.standard_normal(len(eta))
-        else:
-            np.less(rng.random(len(eta)), 1 / (1 + np.exp(-eta)))
+BLOCK = 1 << 21  # values
 
 
-def signals_only(problem: str, workers: int) -> None:
-    """Draw, encode, pack, unpack, tally and decode."""
+def drawing(problem, rows, d):
+    def draw():
+        rng, step = np.random.default_rng(0), BLOCK // d
+        parameter = rng.random(d)
+        for first in range(0, rows, step):
+            eta = rng.standard_normal((min(step, rows - first), d)) @ parameter
+            if problem == "ridge":
+                eta += 0.1 * rng.standard_normal(len(eta))
+            else:
+                np.less(rng.random(len(eta)), 1 / (1 + np.exp(-eta)))
+
+    return draw
+
+
+def signalling(problem, workers):
+    """Draw, encode, pack, unpack, tally and decode, with no pooled fit."""
     fleet = SyntheticFleet(problem, workers)
-    decode_result(send_signals(fleet, fleet.plan(method="mre-c")))
+    return lambda: decode_result(send_signals(fleet, fleet.plan(method="mre-c")))
 
 
-def with_pooled_fit(problem: str, workers: int) -> None:
-    simulate([Experiment(problem, "mre-c", workers)])
+def simulate(problem, method, m, n, d):
+    options = [f"--problem={problem}", f"--method={method}", "-m", m, "-n", n, "-d", d, "--processes=1"]
+    return f"`simulate`: {method}, {problem}, {m:,} × {n:,} × {d}", command(*FEDSHOT, "simulate", *options)
 
 
-def microseconds(job: Callable[[str, int], None], problem: str, workers: int) -> float:
-    start = time.process_time()
-    job(problem, workers)
-    return (time.process_time() - start) / workers * 1e6
+def methods(folder):
+    """The command, with its start-up and its pooled fit."""
+    runs = [("logistic", method, 10**6, 1, 2) for method in METHODS]
+    runs += [
+        ("ridge", "mre-c", 10**6, 1, 1),
+        ("ridge", "waves", 10**5, 1, 100),
+        ("logistic", "auto", 10, 10**6, 2),
+    ]
+    for problem, method, m, n, d in runs:
+        yield row(*simulate(problem, method, m, n, d), "drawing", call(drawing, problem, m * n, d))
 
 
-def main() -> None:
-    workers = int(float(sys.argv[1])) if len(sys.argv) > 1 else 10**7
-    with_pooled_fit("logistic", 1000)  # imports
+def one_worker(folder, workers=10**7):
     for problem in ("ridge", "logistic"):
-        jobs = (draw_only, signals_only, with_pooled_fit)
-        draw, signals, whole = np.min(
-            [[microseconds(j, problem, workers) for j in jobs] for _ in range(REPEATS)], 0
-        )
-        print(
-            f"{problem}: drawing {draw:.3f} µs; a simulated worker {signals:.2f} µs, "
-            f"{signals / draw:.1f} times that; with the pooled fit {whole:.2f} µs"
-        )
-    print(f"peak memory {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024:.0f} MB")
-
-
-if __name__ == "__main__":
-    with threadpool_limits(1):
-        main()
+        cost, drawn = call(signalling, problem, workers), call(drawing, problem, workers, 2)
+        target = at_most(cost.seconds / workers * 1e6, 0.8, "µs")
+        work = f"One of 10⁷ simulated workers: mre-c, {problem}, n = 1, d = 2"
+        yield row(work, cost.each(workers), "drawing", drawn.each(workers), target, limit=9)
+    (_, small), (work, large) = (simulate("ridge", "mre-c", m, 1, 2) for m in (workers, 10 * workers))
+    yield tenfold(work, small, large, at_most(large.megabytes, 1000, "MB"))

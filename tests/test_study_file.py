@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from fedshot import InputError, draft_study, load_study, plan_study, write_study
+from fedshot import InputError, draft_study, fit, load_study, plan_study, write_study
 from fedshot.study import Column
 from fedshot.study_file import parse_settings
 
@@ -22,6 +22,12 @@ def load(tmp_path):
         return load_study(tmp_path / "study.toml", parse_settings(settings))
 
     return load
+
+
+def test_a_draft_from_one_sites_table_admits_sites_of_any_size():
+    table = {"y": np.arange(500.0) % 7, "x": np.arange(500.0) % 11}
+    study = draft_study(table, "y ~ x", workers=2)
+    assert fit(study, table | {"site": np.arange(500) % 2}, worker_column="site").reliable
 
 
 def test_a_draft_holds_only_coarse_facts_about_single_columns():

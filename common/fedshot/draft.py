@@ -12,7 +12,7 @@ from fedshot.arrays import Floats
 from fedshot.errors import InputError
 from fedshot.losses import Loss, find_loss
 from fedshot.losses.huber import Huber
-from fedshot.study import Study
+from fedshot.study import SMALLEST_FLEET, Study
 from fedshot.study_file import make_study
 from fedshot.syntax import Variable, parse_formula
 from fedshot.table import Source, Table, read_table
@@ -69,6 +69,8 @@ def draft(source: Source, formula: str, keys: dict[str, Any]) -> tuple[Study, Us
             "max_rows": int(counts.max()),
         }
     drafted["max_rows"] = max(drafted["max_rows"], math.ceil(given.mean_rows))
+    if given.worker_column is None and given.has_sites and len(usable) >= SMALLEST_FLEET:
+        del drafted["max_rows"]  # these rows are not the workers, and the table says nothing of other sites
     if isinstance(loss, Huber):
         drafted["threshold"] = float(
             f"{loss.threshold * (facts[parsed.response.key].get('spread') or 1):.4g}"

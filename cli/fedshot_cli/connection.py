@@ -57,5 +57,7 @@ def endpoint(
 ) -> "Endpoint":
     from fedshot_worker import Endpoint
 
-    tokens = token_file.read_text(errors="replace") if token_file else os.environ.get("FEDSHOT_TOKEN", "")
+    tokens = (
+        token_file.read_text("utf-8-sig", "replace") if token_file else os.environ.get("FEDSHOT_TOKEN", "")
+    )
     return Endpoint(server, ca, tokens.split(), server_name, timeout)

@@ -13,8 +13,8 @@ OUTLYING = 6.0  # robust spreads from the median group
 ROUNDS = MOST_SUSPECTS = 3
 # Among fewer groups or workers, honest ones move an estimate as far as the limits below.
 FEWEST_GROUPS, FEWEST_WORKERS = 32, 200
-# How far a coefficient may move when one group is left out, in the standard errors of the fit without it.
-SUSPECT, LARGEST = 0.5, 0.9
+# Moves of a coefficient when one group is left out, in the standard errors of the fit without it.
+SUSPECT = 0.4
 # In a smaller fleet an honest outlier weighs more. Its move is still reported, but is fatal only further out.
 LARGE_FLEET, WIDEST = 100_000, 3.0
 
@@ -50,11 +50,13 @@ def _influence(estimator: Estimator, waves: Sequence[Wave], estimate: Estimate) 
         if rest.uncertainty is not None:
             errors = np.maximum(rest.uncertainty.std_errors(plan.frame.basis), 1e-100)
             moves = np.maximum(moves, np.abs(plan.frame.basis @ (rest.point - estimate.point)) / errors)
-    if moves.max() < LARGEST:
+    # The limit is 1, less what the honest workers of the same group can hide by moving the other way.
+    limit = min(1 - 2 / len(shifts) ** 0.5, 0.9)
+    if moves.max() < limit:
         return []
     workers, name = sum(wave.tally.workers for wave in waves), plan.model.names[moves.argmax()]
     message = f"one worker, or a few, moves {name} by {moves.max():.2g} standard errors"
-    fatal = moves.max() >= np.clip(LARGEST * (LARGE_FLEET / workers) ** 0.5, LARGEST, WIDEST)
+    fatal = moves.max() >= np.clip(limit * (LARGE_FLEET / workers) ** 0.5, limit, WIDEST)
     return [Finding("influence", f"{message}: an outlier or a faulty device", bool(fatal))]
 
 

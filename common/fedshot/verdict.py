@@ -64,5 +64,7 @@ def _clipping(plan: Plan, clipped: float, workers: int) -> list[Finding]:
     certain = clipped - (3 * clipping_noise(study.epsilon, workers) if study.epsilon else 0)
     if certain <= 0:
         return []
-    message = f"{clipped:.2%} of signals were clipped, which pulls the estimate away from the pooled fit"
+    message = (
+        f"{100 * clipped:.2g}% of signals were clipped, which pulls the estimate away from the pooled fit"
+    )
     return [Finding("clipping", message, fatal=bool(certain > HEAVY_CLIPPING + study.faulty))]

@@ -172,6 +172,8 @@ class Service:
                     while not (admitted() or self._draining or self._held > limits.MAX_QUEUED_CALLS):
                         ledger.quiet.add_waiter(turn, ledger.latest.admit)
                         await self._writer.news.wait()
+                        # If the new plan has no room for all, it goes by turn and not by order of arrival.
+                        await asyncio.sleep(turn * min(ledger.study.patience / 10, PLANNING_SECONDS))
         finally:
             self._held -= 1
         return admitted()

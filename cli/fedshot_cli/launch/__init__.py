@@ -25,7 +25,7 @@ def launch(
 ) -> None:
     """Run a study on Docker, with one container for each worker. Each is given only its own rows."""
     if find_spec("docker") is None:
-        raise FedshotError("launch needs the docker SDK: pip install 'fedshot[docker]'")
+        raise FedshotError("launch needs the docker SDK: pip install docker")
 
     from fedshot.study_file import parse_settings
     from fedshot_cli.launch.sandbox import open_sandbox

@@ -8,11 +8,9 @@ import numpy as np
 import pyarrow
 import pyarrow.parquet
 
-from fedshot.design import read_rows
+from fedshot.design import read_factors, read_rows
 from fedshot.errors import InputError
 from fedshot.plan import Plan
-from fedshot.table import read_table
-from fedshot.table.usable import UsableRows
 from fedshot.wire import checked_id
 from fedshot_cli.output import note
 
@@ -33,17 +31,13 @@ def tables_in_folder(folder: Path) -> Tables:
 
 def split_table(path: Path, plan: Plan) -> Tables:
     """The workers that `fedshot fleet` finds, each with a Parquet file of the model's columns."""
-    model, worker_column = plan.model, plan.study.worker_column
-    factors = [model.response, *filter(None, [model.offset]), *(f for t in model.terms for f in t.factors)]
-    numbers = [factor.column for factor in factors if factor.level is None]
-    labels = [factor.column for factor in factors if factor.level is not None]
-    grouped = [*labels, *filter(None, [worker_column])]
-    usable = UsableRows(read_table(path, numbers, grouped), numbers, grouped)
+    factors, worker_column = plan.model.factors, plan.study.worker_column
+    usable = read_factors(path, factors, [*filter(None, [worker_column])])
     found = read_rows(usable.table, plan, worker_column)  # refuses bad rows before any container starts
     note(found.note)
 
-    columns: dict[str, Any] = {column: usable.numbers(column) for column in numbers}
-    for column in dict.fromkeys(labels):
+    columns: dict[str, Any] = {f.column: usable.numbers(f.column) for f in factors if f.level is None}
+    for column in dict.fromkeys(f.column for f in factors if f.level is not None):
         columns[column] = np.array(usable.labels(column).texts, object)[usable.labels(column).codes]
     owners = usable.workers(worker_column)[0] if worker_column else np.arange(len(usable))
     table = pyarrow.table(columns).take(np.argsort(owners, kind="stable"))

@@ -151,3 +151,12 @@ def test_reference_tables_give_the_pooled_fit_of_statsmodels():
         )
         assert list(fit.pooled.index) == case["fit"]["names"]
         np.testing.assert_allclose(fit.pooled, case["fit"]["estimates"], rtol=1e-6)
+
+
+def test_changing_the_table_afterwards_does_not_change_the_comparison():
+    rng = np.random.default_rng(0)
+    table = {"x": rng.normal(size=500), "y": rng.normal(size=500)}
+    slope = np.polyfit(table["x"], table["y"], 1)[0]
+    fitted = fedshot.fit("y ~ x", table)
+    table["x"][:], table["y"][:] = 0, 0
+    assert fitted.compared.pooled["x"] == pytest.approx(slope)

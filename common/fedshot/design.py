@@ -56,9 +56,9 @@ def read_rows(
         _check_range(usable, plan, factor, own)
 
     values = {factor: own[order] for factor, own in values.items()}
-    rows = Rows(
-        _matrix(plan, values, len(y)), y[order], counts, values[model.offset] if model.offset else None
-    )
+    # A column may still be the memory of the caller's table, which may change while the rows are kept.
+    offset = values[model.offset].copy() if model.offset else None
+    rows = Rows(_matrix(plan, values, len(y)), y[order].copy(), counts, offset)
     return WorkerRows(rows, ids, usable.dropped, usable.note)
 
 

@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 
+from fedshot.arrays import Floats
 from fedshot.errors import InputError
 from fedshot.table.cells import MISSING
 from fedshot.table.columns import Labels, Values, find_columns
@@ -132,7 +133,8 @@ def _values(column: pa.ChunkedArray, as_text: bool, declared: bool = False) -> V
     numeric = pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)
     if numeric and not as_text:
         floats = column if kind == pa.float64() else column.cast(pa.float64(), safe=False)
-        return np.concatenate([np.empty(0), *(_numpy(chunk, np.float64, np.nan) for chunk in floats.chunks)])
+        chunks: list[Floats] = [_numpy(chunk, np.float64, np.nan) for chunk in floats.chunks]
+        return chunks[0] if len(chunks) == 1 else np.concatenate([np.empty(0), *chunks])
 
     encoded = (column if pa.types.is_dictionary(kind) else column.dictionary_encode()).combine_chunks()
     indices = encoded.indices if encoded.indices.type == pa.int32() else encoded.indices.cast(pa.int32())

@@ -110,6 +110,7 @@ def test_the_result_states_the_guarantee_and_what_the_bounds_change():
 def test_too_few_workers_for_an_epsilon_are_named():
     result = fitted(made_up_plan("logistic", 500, epsilon=0.5), made_up_rows("logistic", 500, 0))
     assert "too-few-signals" in kinds(result)
+    assert result.std_error is None
 
 
 @pytest.mark.slow

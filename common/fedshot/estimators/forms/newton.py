@@ -97,6 +97,8 @@ class NewtonWaves(Scheduled):
 
         meat = scores.T @ scores if len(present) > 4 * frame.d else None
         findings = self.diagnose(curvature, floor, meat, weights @ counts)
+        if not inverse.any():  # noise hides every direction, and zero would be no standard error
+            uncertainty = None
         weight_of = {wave.plan.wave: weight for wave, weight in zip(waves, weights.tolist(), strict=True)}
         details = {"form": self.plan.settings["form"], "waves": describe(waves, weight_of)}
         if uncertainty is not None and not findings:

@@ -102,7 +102,9 @@ def site(folder):
         cost, drawn = call(encoding, case, plan.data, folder), call(drawing, case)
         yield row(f"`fedshot_worker.encode`: {case}", cost, "drawing", drawn, at_most(cost.seconds, 3, "s"))
         table.to_parquet(folder / "site.parquet", compression=None, use_dictionary=False)
+        pyarrow.csv.write_csv(pa.table(table), folder / "site.csv")
         (folder / "plan.json").write_bytes(plan.data)
-        options = ["--id=other", "--plan", folder / "plan.json", "-o", folder / "signal"]
-        cost = command(*FEDSHOT, "encode", folder / "site.parquet", *options)
-        yield row(f"`encode` from Parquet: {case}", cost, "drawing", drawn, at_most(cost.seconds, 3, "s"))
+        for name in ("site.parquet", "site.csv"):
+            options = ["--id", name, "--plan", folder / "plan.json", "-o", folder / "signal"]
+            cost = command(*FEDSHOT, "encode", folder / name, *options)
+            yield row(f"`encode {name}`: {case}", cost, "drawing", drawn, at_most(cost.seconds, 3, "s"))

@@ -47,18 +47,22 @@ def duration(seconds):
     return f"{number(seconds * scale)} {unit}"
 
 
+def judged(claim, holds):
+    return claim if holds else f"**not** {claim}"
+
+
 def at_most(value, limit, unit):
-    return f"{number(value)} {unit} " + ("≤" if value <= limit else "**misses**") + f" {number(limit)}"
+    return f"{number(value)} {unit}, {judged(f'≤ {number(limit)}', value <= limit)}"
 
 
 def at_least(value, limit, unit):
-    return f"{number(value)} {unit} " + ("≥" if value >= limit else "**misses**") + f" {number(limit)}"
+    return f"{number(value)} {unit}, {judged(f'≥ {number(limit)}', value >= limit)}"
 
 
 def row(work, cost, yardstick, theirs, *targets, limit=None):
     """`limit` is a target for the ratio."""
     ratio = cost.seconds / theirs.seconds
-    targets = [at_most(ratio, limit, "×"), *targets] if limit else targets
+    targets = [judged(f"ratio ≤ {limit}", ratio <= limit), *targets] if limit else targets
     ours = [duration(cost.seconds), f"{cost.megabytes:,.0f}"]
     return [work, *ours, f"{yardstick}, {duration(theirs.seconds)}", f"{ratio:.2f}", "; ".join(targets)]
 

@@ -87,18 +87,14 @@ class NewtonWaves(Scheduled):
             inverse = invert(curvature, floor)
             point = point - inverse @ gradient
             scores = _by_group(parts, weights, [part.scores(point) for part in parts])[present]
-            dispersion = (
-                max(float(np.sum((scores @ inverse) * scores)) / frame.d, TINY)
-                if len(present) > 2 * frame.d
-                else dispersion
-            )
+            if len(present) > 2 * frame.d:
+                dispersion = max(float(np.sum((scores @ inverse) * scores)) / frame.d, TINY)
         curvatures = _by_group(parts, weights, [part.curvatures for part in parts])[present]
-        uncertainty = sandwich(scores, curvatures, inverse)
+        # Where noise hides every direction, the sandwich would give standard errors of zero.
+        uncertainty = sandwich(scores, curvatures, inverse) if inverse.any() else None
 
         meat = scores.T @ scores if len(present) > 4 * frame.d else None
         findings = self.diagnose(curvature, floor, meat, weights @ counts)
-        if not inverse.any():  # noise hides every direction, and zero would be no standard error
-            uncertainty = None
         weight_of = {wave.plan.wave: weight for wave, weight in zip(waves, weights.tolist(), strict=True)}
         details = {"form": self.plan.settings["form"], "waves": describe(waves, weight_of)}
         if uncertainty is not None and not findings:
@@ -116,14 +112,9 @@ class NewtonWaves(Scheduled):
             centre = np.average([part.centre for part in parts], axis=0, weights=weights * counts)
             rough = missed > ROUGH or self._curvature_error(point - centre) > DISTORTED
             uncertainty = replace(uncertainty, approximate=rough and not self.plan.study.epsilon)
-        clipped = weights @ [part.clipped for part in parts] / (weights @ counts)
-        return Estimate(
-            point,
-            uncertainty,
-            float(clipped),
-            [*findings, *self.remarks(clipped * (weights @ counts))],
-            details,
-        )
+        clipped = float(weights @ [part.clipped for part in parts])
+        findings += self.remarks(clipped)
+        return Estimate(point, uncertainty, clipped / float(weights @ counts), findings, details)
 
     def diagnose(self, curvature: Floats, floor: float, meat: Floats | None, workers: float) -> list[Finding]:
         findings = check_curvature(self.plan, curvature, floor)

@@ -217,7 +217,7 @@ def test_clipping_is_counted():
     rows = made_up_rows("linear", 2000, 0, 2)
     rows.y[:100] = 1e9
     result, _ = fitted(made_up_plan("linear", 2000, 2, method="mre-c"), rows)
-    assert [finding.message[:5] for finding in result.findings if finding.kind == "clipping"] == ["5.00%"]
+    assert [finding.message[:5] for finding in result.findings if finding.kind == "clipping"] == ["5% of"]
     assert not result.reliable
 
 

@@ -65,6 +65,6 @@ def _clipping(plan: Plan, clipped: float, workers: int) -> list[Finding]:
     if certain <= 0:
         return []
     message = (
-        f"{100 * clipped:.2g}% of signals were clipped, which pulls the estimate away from the pooled fit"
+        f"{100 * clipped:.3g}% of signals were clipped, which pulls the estimate away from the pooled fit"
     )
     return [Finding("clipping", message, fatal=bool(certain > HEAVY_CLIPPING + study.faulty))]

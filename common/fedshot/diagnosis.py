@@ -3,7 +3,7 @@
 import numpy as np
 
 from fedshot.arrays import Floats
-from fedshot.inference import FLAT
+from fedshot.inference import spectrum
 from fedshot.marginals import mean_and_spread, second_moments, term_means, typical_curvature, z_spreads
 from fedshot.plan import Plan
 from fedshot.result import Finding
@@ -17,20 +17,18 @@ LARGEST_EXCESS = 0.8  # expected distance from the pooled fit, in its standard e
 
 def check_curvature(plan: Plan, curvature: Floats, floor: float = 0.0) -> list[Finding]:
     """The curvature is in φ. Up to the floor it may be rounding alone."""
-    strengths, directions = np.linalg.eigh(curvature)
-    flat = strengths <= max(floor, FLAT * strengths[-1], 0)
-    if not flat.any():
+    _, directions, kept = spectrum(curvature, floor)
+    if kept.all():
         return []
     message = "the data cannot tell these terms apart, or hold no rows for one"
     return [
-        Finding("collinear", f"{message}: {terms_along(plan, directions[:, flat])}; drop one or set `ridge`")
+        Finding("collinear", f"{message}: {terms_along(plan, directions[:, ~kept])}; drop one or set `ridge`")
     ]
 
 
 def check_separation(plan: Plan, curvature: Floats, meat: Floats, floor: float = 0.0) -> list[Finding]:
     """From one row's mean curvature and the covariance of its gradient, in φ."""
-    strengths, directions = np.linalg.eigh(curvature)
-    kept = strengths > max(floor, FLAT * strengths[-1], 0)
+    strengths, directions, kept = spectrum(curvature, floor)
     if plan.frame.loss.scaled or plan.study.ridge or not kept.any():
         return []
     whitening = directions[:, kept] / np.sqrt(strengths[kept])

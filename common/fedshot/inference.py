@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fedshot.arrays import Floats
+from fedshot.arrays import Bools, Floats
 from fedshot.estimators.base import Uncertainty
 from fedshot.tally import MAX_GROUPS
 
@@ -14,10 +14,21 @@ def group_count(columns: int) -> int:
     return min(MAX_GROUPS, max(64, 2**20 // columns))
 
 
+def spectrum(curvature: Floats, floor: float) -> tuple[Floats, Floats, Bools]:
+    """Eigenvalues, their directions, and which of them stand above the floor and rounding error."""
+    strengths, directions = np.linalg.eigh(curvature)
+    return strengths, directions, strengths > max(floor, FLAT * strengths[-1], 0)
+
+
+def at_least(curvature: Floats, floor: float) -> Floats:
+    """The curvature, raised to the floor in each direction where it is less."""
+    strengths, directions = np.linalg.eigh(curvature)
+    return np.asarray((directions * np.maximum(strengths, floor)) @ directions.T)
+
+
 def invert(curvature: Floats, floor: float = 0.0) -> Floats:
     """The inverse on directions whose curvature is above the floor. The data say nothing of the others."""
-    strengths, directions = np.linalg.eigh(curvature)
-    kept = strengths > max(floor, FLAT * strengths[-1], 0)
+    strengths, directions, kept = spectrum(curvature, floor)
     return np.asarray((directions[:, kept] / strengths[kept]) @ directions[:, kept].T)
 
 

@@ -80,13 +80,8 @@ class Average(Estimator):
             cause = f"a worker's own fit on {n:.3g} row(s) has a bias that no number of workers averages away"
         elif (np.abs(point) + 2 * spread > 1).any():
             cause = "workers' own fits are cut off at the edge of the search box, which biases their mean"
-        elif (workers * variances > WIDEST_SCATTER * (spread**2 + self._channel_variances())).any():
+        elif (workers * variances > WIDEST_SCATTER * (spread**2 + self.channel.variances)).any():
             cause = "the workers differ, so the mean of their own fits is not the pooled fit"
         else:
             return []
         return [Finding("local-bias", f'{cause}; use method "auto"')]
-
-    def _channel_variances(self) -> Floats:
-        if isinstance(self.channel, Sampler):
-            return self.channel.variances
-        return np.asarray(self.channel.steps(np.zeros((1, 1), np.int64))[0] ** 2 / 12)

@@ -17,7 +17,7 @@ from fedshot.diagnosis import check_curvature, check_excess, check_separation
 from fedshot.estimators import build_estimator
 from fedshot.estimators.base import Estimate, Wave
 from fedshot.estimators.forms.schedule import Scheduled, describe
-from fedshot.inference import distance, invert, sandwich
+from fedshot.inference import at_least, distance, invert, sandwich
 from fedshot.marginals import level_direction, term_steps, z_spreads
 from fedshot.result import Finding
 from fedshot.tally import MAX_GROUPS, Tally
@@ -67,8 +67,7 @@ class NewtonWaves(Scheduled):
         gradient, curvature, floor = _total(parts, weights, self.centre)
         spreads = z_spreads(self.plan)
         prior = PRIOR_PRECISION * self.dispersion * spreads**2
-        strengths, directions = np.linalg.eigh(curvature)
-        curvature = (directions * np.maximum(strengths, floor)) @ directions.T + np.diag(prior)
+        curvature = at_least(curvature, floor) + np.diag(prior)
         step = np.linalg.solve(curvature, gradient + prior * self.centre)
         if not self.plan.frame.loss.quadratic:
             step /= max(1, np.linalg.norm(step * spreads) / LONGEST_STEP)

@@ -9,6 +9,7 @@ import numpy as np
 from fedshot.estimators.base import Estimate, Wave
 from fedshot.estimators.forms.local import LocalPolynomial, Settings
 from fedshot.estimators.forms.schedule import Scheduled, describe, next_admit
+from fedshot.inference import at_least
 from fedshot.objective import Quadratic
 from fedshot.plan import Plan
 
@@ -30,8 +31,7 @@ class SiteWaves(Scheduled, LocalPolynomial):
         workers, rows = others.sum(axis=0)[:2]
         prior = Quadratic.around(np.zeros(self.plan.frame.d), np.diag(self.spreads**2))
         centre, curvature, _ = self.solve(polynomials[0].sum(axis=0), self.plan.frame.penalty * rows + prior)
-        strengths, directions = np.linalg.eigh(curvature)
-        curvature = (directions * np.maximum(strengths, self.spreads.min() ** 2)) @ directions.T
+        curvature = at_least(curvature, self.spreads.min() ** 2)
         return msgspec.structs.replace(
             self.settings, centre=centre.tolist(), curvature=curvature.tolist(), informed=round(workers)
         )

@@ -10,7 +10,7 @@ from itertools import product
 import numpy as np
 
 from fedshot.simulation import Experiment, Summary, open_pool, simulate
-from fedshot.simulation.executors import Pool
+from fedshot.system.pool import Pool
 
 SEED = 90210
 TARGETS = {"ridge": (0.023, 0.0065, 0.0021), "logistic": (0.057, 0.018, 0.0063)}

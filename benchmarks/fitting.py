@@ -12,9 +12,9 @@ import fedshot
 import fedshot_worker
 import pooled_glm
 from fedshot.api import plan_study
-from fedshot.draft import draft_study
-from fedshot.estimators import METHODS
-from fedshot.plan import Plan
+from fedshot.methods import METHODS
+from fedshot.protocol.plan import Plan
+from fedshot.study.draft import draft_study
 from harness import FEDSHOT
 from measuring import Case, at_most, call, command, row, tenfold
 

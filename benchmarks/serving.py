@@ -18,13 +18,13 @@ import pytest
 
 from deployment.wire import measure
 from fedshot.api import plan_study
-from fedshot.draft import draft_study
-from fedshot.estimators import METHODS, build_estimator
-from fedshot.noise import worker_keys
-from fedshot.rows import Rows
-from fedshot.signals import encode_rows
+from fedshot.methods import METHODS, build_estimator
+from fedshot.models.rows import Rows
+from fedshot.protocol.noise import worker_keys
+from fedshot.protocol.steps import encode_rows
+from fedshot.protocol.wire import Signals, join_ids
+from fedshot.study.draft import draft_study
 from fedshot.v1 import fedshot_pb2 as pb
-from fedshot.wire import Signals, join_ids
 from fedshot_worker import Client
 from fedshot_worker.relays import BATCH_SIGNALS
 from fedshot_worker.single import within_budget

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from fedshot.decoding import decode_result
-from fedshot.estimators import METHODS
+from fedshot.methods import METHODS
+from fedshot.results.decoding import decode_result
 from fedshot.simulation import SyntheticFleet
 from fedshot.simulation.passes import send_signals
 from harness import FEDSHOT

@@ -1,7 +1,7 @@
 """Imported once before calls are timed, so that none of them pays for a lazy import."""
 
 import fedshot
-from fedshot.estimators import METHODS
+from fedshot.methods import METHODS
 from fedshot.simulation import Experiment, simulate
 from measuring import Case
 from pooled_glm import pooled_glm

@@ -16,16 +16,16 @@ import msgspec
 import numpy as np
 from typer import Option
 
-from fedshot.design import read_rows
 from fedshot.errors import FedshotError, InputError
-from fedshot.files import read_plan, write_private
-from fedshot.plan import Plan
-from fedshot.pooled import pooled_fit
-from fedshot.rows import Rows
+from fedshot.inference.pooled import pooled_fit
+from fedshot.models.rows import Rows
+from fedshot.protocol.plan import Plan
+from fedshot.protocol.reading import read_rows
+from fedshot.results.summary import number, verdict
+from fedshot.results.text import aligned
 from fedshot.simulation import SyntheticFleet
-from fedshot.study_file import parse_settings
-from fedshot.summary import number, verdict
-from fedshot.text import aligned
+from fedshot.study.file import parse_settings
+from fedshot.system.files import read_plan, write_private
 from fedshot_cli.connection import Server, endpoint
 from fedshot_cli.main import app, main
 from fedshot_cli.options import Json

@@ -16,6 +16,7 @@ from pathlib import Path
 import pytest
 
 FEDSHOT = [sys.executable, "-m", "fedshot_cli"]
+SHARED = Path(__file__).parents[2] / "shared"
 FLIGHTS = Path(str(files("fedshot") / "data" / "flights.csv"))
 
 
@@ -64,8 +65,15 @@ def wait_for(condition, seconds=60):
 
 
 def unavailable(reason):
-    """Skip a test that needs a missing program, except in CI, which installs them."""
+    """Skip a test that needs a missing program or table, except in CI, which has them all."""
     (pytest.fail if os.environ.get("FEDSHOT_REQUIRE_TOOLS") else pytest.skip)(reason)
+
+
+def shared(name):
+    """A folder of public tables that are not shipped with fedshot."""
+    if not (SHARED / name).is_dir():
+        unavailable(f"the tables in ../shared/{name} are absent")
+    return SHARED / name
 
 
 class Served:

@@ -3,13 +3,13 @@
 import msgspec
 import numpy as np
 
-from fedshot.decoding import decode_result
-from fedshot.model import Factor, Model, Term
-from fedshot.planning import first_plan
-from fedshot.pooled import pooled_fit
-from fedshot.rehearsal import rehearse
-from fedshot.rows import Rows
+from fedshot.inference.pooled import pooled_fit
+from fedshot.methods.planning import first_plan
+from fedshot.models.rows import Rows
+from fedshot.protocol.driver import rehearse
+from fedshot.results.decoding import decode_result
 from fedshot.study import Column, Study
+from fedshot.study.terms import Factor, Model, Term
 
 FAMILIES = ["linear", "logistic", "poisson", "huber"]
 LABELS = {

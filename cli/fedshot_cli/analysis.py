@@ -21,7 +21,7 @@ from fedshot_cli.options import (
 from fedshot_cli.output import note, print_json, print_table, progress, show_result, spare
 
 if TYPE_CHECKING:
-    from fedshot.budgets import Trial
+    from fedshot.simulation.budgets import Trial
 
 FORMULA = Option("--formula", help="The model, such as 'y ~ log(x) + C(group)'.")
 Output = Annotated[Path, Option("--output", "-o", metavar="FILE", help="Where to write the study.")]
@@ -51,8 +51,8 @@ def init(
     import secrets
 
     from fedshot.api import plan_study
-    from fedshot.draft import draft
-    from fedshot.study_file import write_study
+    from fedshot.study.draft import draft
+    from fedshot.study.file import write_study
 
     seed = secrets.randbits(32) if seed is None else seed
     keys = _keys(settings, family=family, worker_column=worker_column, method=method, bits=bits, seed=seed)
@@ -121,7 +121,7 @@ def fit(
 
 
 def _keys(settings: list[str] | None, **options: Any) -> dict[str, Any]:
-    from fedshot.study_file import check_keys, parse_settings
+    from fedshot.study.file import check_keys, parse_settings
 
     keys = parse_settings(settings)
     check_keys(keys)
@@ -147,7 +147,7 @@ def _counts(option: str, text: str | None) -> list[int]:
 def _show_sweep(trials: list["Trial"], as_json: bool, csv: Path | None) -> None:
     from msgspec.structs import astuple
 
-    from fedshot.spreadsheet import write_csv
+    from fedshot.results.spreadsheet import write_csv
 
     def cells(trial: "Trial") -> list[str]:
         figures = [

@@ -23,8 +23,8 @@ def demo(
     from tempfile import TemporaryDirectory
 
     from fedshot.api import with_pooled
-    from fedshot.draft import draft_study
-    from fedshot.study_file import parse_settings
+    from fedshot.study.draft import draft_study
+    from fedshot.study.file import parse_settings
     from fedshot_server import Aggregator
     from fedshot_worker import Client, Fleet
 

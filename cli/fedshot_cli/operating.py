@@ -4,9 +4,9 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from fedshot.address import DEFAULT_ADDRESS
 from fedshot.errors import FedshotError, InputError
-from fedshot.text import printable
+from fedshot.results.text import printable
+from fedshot.system.address import DEFAULT_ADDRESS
 from fedshot_cli.connection import OPERATOR_SECONDS, Ca, Server, ServerName, Timeout, TokenFile, endpoint
 from fedshot_cli.options import Json, Report
 from fedshot_cli.output import note, print_json, progress, show_result, spare

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fedshot.errors import InputError
-from fedshot.text import aligned, printable
+from fedshot.results.text import aligned, printable
 
 if TYPE_CHECKING:
-    from fedshot.result import Result
+    from fedshot.results.result import Result
 
 
 def spare(kind: str, source: str | Path | None, *outputs: Path | None) -> None:
@@ -47,7 +47,7 @@ def show_result(
     """Print a result and write its report. `extra` has more JSON keys, and `rows` a note on dropped rows."""
     import msgspec
 
-    from fedshot.summary import distance, message_bytes, summarise
+    from fedshot.results.summary import distance, message_bytes, summarise
 
     if as_json:
         derived = {"message_bytes": message_bytes(result.max_payload_bits), "z": distance(result)}
@@ -55,7 +55,7 @@ def show_result(
     else:
         print(summarise(result, rows), flush=True)
     if report:
-        from fedshot.report import write_report
+        from fedshot.results.report import write_report
 
         write_report(result, report, rows)
         note(f"Wrote {report}")

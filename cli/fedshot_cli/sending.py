@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from fedshot.address import DEFAULT_ADDRESS
 from fedshot.errors import InputError
+from fedshot.system.address import DEFAULT_ADDRESS
 from fedshot_cli.connection import WORKER_SECONDS, Ca, Server, ServerName, Timeout, TokenFile, endpoint
 from fedshot_cli.options import Data, Json
 from fedshot_cli.output import note, print_json, progress, spare
@@ -140,7 +140,7 @@ def encode(
 ) -> None:
     """Write one worker's signal to a file, for a link that is not gRPC."""
     _start_lightly()
-    from fedshot.files import write_private
+    from fedshot.system.files import write_private
     from fedshot_worker import Fleet
 
     spare("table", data, output)
@@ -182,7 +182,7 @@ def relay(
 ) -> None:
     """Pass signal files or radio frames to the aggregator, in batches."""
     import fedshot_worker
-    from fedshot.files import read_plan
+    from fedshot.system.files import read_plan
 
     target, receipt = endpoint(server, ca, token_file, server_name, timeout), fedshot_worker.Receipt()
     with progress("Relaying", None) as advance:

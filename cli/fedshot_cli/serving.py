@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Argument, Option
 
-from fedshot.address import DEFAULT_ADDRESS
 from fedshot.errors import InputError
+from fedshot.system.address import DEFAULT_ADDRESS
 from fedshot_cli.options import Json, Settings, StudyFile
 from fedshot_cli.output import note, print_json, show_result, spare
 
@@ -65,7 +65,7 @@ def serve(
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda number, frame: stops.append(number))
 
-    from fedshot.study_file import parse_settings
+    from fedshot.study.file import parse_settings
     from fedshot_server import Aggregator, load_plan
 
     _allow_many_connections()
@@ -95,8 +95,8 @@ def plan(
     as_json: Json = False,
 ) -> None:
     """Write a study's plan to a file, for workers that cannot ask for it."""
-    from fedshot.estimators import build_estimator
-    from fedshot.study_file import parse_settings
+    from fedshot.methods import build_estimator
+    from fedshot.study.file import parse_settings
     from fedshot_server import load_plan
     from fedshot_worker.fleet import require_only_plan
 

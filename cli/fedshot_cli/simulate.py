@@ -52,9 +52,9 @@ def simulate(
     from msgspec.structs import astuple
 
     from fedshot import simulation
+    from fedshot.results.spreadsheet import write_csv
     from fedshot.simulation.figure import check_figure, draw_figure
-    from fedshot.spreadsheet import write_csv
-    from fedshot.study_file import parse_settings
+    from fedshot.study.file import parse_settings
 
     keys = parse_settings(settings) | ({"workers": None} if unknown_m else {})
     grid = product(

@@ -5,29 +5,29 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from fedshot.api import fit, plan_study
-    from fedshot.budgets import sweep
-    from fedshot.draft import draft_study
     from fedshot.errors import FedshotError, InputError
-    from fedshot.fitted import Fit, UnreliableWarning
-    from fedshot.losses import Loss, register_loss
+    from fedshot.models.losses import Loss, register_loss
+    from fedshot.results.fit import Fit, UnreliableWarning
+    from fedshot.simulation.budgets import sweep
     from fedshot.study import Study
-    from fedshot.study_file import load_study, write_study
+    from fedshot.study.draft import draft_study
+    from fedshot.study.file import load_study, write_study
 
 # Each name is imported when first used: a worker, and `fedshot --help`, need none of them.
 _MODULES = {
     "FedshotError": "errors",
-    "Fit": "fitted",
+    "Fit": "results.fit",
     "InputError": "errors",
-    "Loss": "losses",
+    "Loss": "models.losses",
     "Study": "study",
-    "UnreliableWarning": "fitted",
-    "draft_study": "draft",
+    "UnreliableWarning": "results.fit",
+    "draft_study": "study.draft",
     "fit": "api",
-    "load_study": "study_file",
+    "load_study": "study.file",
     "plan_study": "api",
-    "register_loss": "losses",
-    "sweep": "budgets",
-    "write_study": "study_file",
+    "register_loss": "models.losses",
+    "sweep": "simulation.budgets",
+    "write_study": "study.file",
 }
 __all__ = [
     "FedshotError",

@@ -7,20 +7,20 @@ from typing import Any
 import msgspec
 
 from fedshot.arrays import Ids
-from fedshot.decoding import decode_result
-from fedshot.design import WorkerRows, read_rows
-from fedshot.draft import draft
-from fedshot.fitted import Fit
-from fedshot.formula import parse_model
-from fedshot.noise import worker_keys
-from fedshot.plan import Plan
-from fedshot.planning import first_plan
-from fedshot.pooled import pooled_fit
-from fedshot.rehearsal import rehearse
-from fedshot.result import Result
-from fedshot.rows import Rows
+from fedshot.inference.pooled import pooled_fit
+from fedshot.methods.planning import first_plan
+from fedshot.models.rows import Rows
+from fedshot.protocol.driver import rehearse
+from fedshot.protocol.noise import worker_keys
+from fedshot.protocol.plan import Plan
+from fedshot.protocol.reading import WorkerRows, read_rows
+from fedshot.results.decoding import decode_result
+from fedshot.results.fit import Fit
+from fedshot.results.result import Result
 from fedshot.study import Study
-from fedshot.study_file import make_study
+from fedshot.study.draft import draft
+from fedshot.study.file import make_study
+from fedshot.study.formula import parse_model
 from fedshot.table import Source
 
 # Called with a description and a total; the context gives a function that takes the steps just done.

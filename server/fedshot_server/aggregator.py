@@ -16,12 +16,12 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from fedshot import limits
-from fedshot.address import DEFAULT_ADDRESS, Address
 from fedshot.errors import FedshotError, InputError
-from fedshot.plan import Plan
-from fedshot.result import Result
+from fedshot.protocol.plan import Plan
+from fedshot.protocol.wire import CHANNEL_OPTIONS, SERVICE
+from fedshot.results.result import Result
 from fedshot.study import Study
-from fedshot.wire import CHANNEL_OPTIONS, SERVICE
+from fedshot.system.address import DEFAULT_ADDRESS, Address
 from fedshot_server.credentials import ServerCredentials
 from fedshot_server.ledger import Ledger, encoded_result
 from fedshot_server.monitor import LogFormat, Monitor

@@ -11,7 +11,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from fedshot.errors import InputError
-from fedshot.files import write_private
+from fedshot.system.files import write_private
 
 LOOPBACK_NAMES = ("localhost", "127.0.0.1", "::1")
 AUTHORITY_DAYS = 3650

@@ -9,8 +9,8 @@ from pathlib import Path
 from urllib.parse import quote
 
 from fedshot.errors import InputError
-from fedshot.files import write_private
-from fedshot.wire import Role, checked_id, token_claim
+from fedshot.protocol.wire import Role, checked_id, token_claim
+from fedshot.system.files import write_private
 
 SHORTEST_KEY = 32
 

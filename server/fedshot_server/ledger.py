@@ -12,17 +12,17 @@ import msgspec
 import numpy as np
 
 from fedshot import limits
-from fedshot.decoding import decode_result
 from fedshot.errors import InputError
-from fedshot.estimators import build_estimator
-from fedshot.estimators.base import Estimator, Wave
-from fedshot.noise import worker_keys
-from fedshot.plan import Plan
-from fedshot.signals import tally_payloads
+from fedshot.methods import build_estimator
+from fedshot.protocol.estimator import Estimator, Wave
+from fedshot.protocol.noise import worker_keys
+from fedshot.protocol.plan import Plan
+from fedshot.protocol.steps import tally_payloads
+from fedshot.protocol.tally import Tally
+from fedshot.protocol.wire import Signals, join_ids, split_ids
+from fedshot.results.decoding import decode_result
 from fedshot.study import Study
-from fedshot.tally import Tally
 from fedshot.v1 import fedshot_pb2 as pb
-from fedshot.wire import Signals, join_ids, split_ids
 from fedshot_server.quiet import Quiet
 from fedshot_server.screening import Outcomes, screen
 from fedshot_server.stores.base import FROZEN, OPEN, Entry, Store, StoreError

@@ -10,7 +10,7 @@ import structlog
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 from fedshot.errors import FedshotError
-from fedshot.wire import OUTCOME_NAMES
+from fedshot.protocol.wire import OUTCOME_NAMES
 from fedshot_server.ledger import Ledger
 from fedshot_server.screening import Outcomes
 

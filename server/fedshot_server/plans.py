@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from fedshot.errors import InputError
-from fedshot.estimators import build_estimator
-from fedshot.files import read_plan
-from fedshot.plan import Plan
+from fedshot.methods import build_estimator
+from fedshot.protocol.plan import Plan
 from fedshot.study import Study
+from fedshot.system.files import read_plan
 
 
 def load_plan(source: Study | str | Path, overrides: Mapping[str, Any] | None = None) -> Plan:
@@ -27,7 +27,7 @@ def load_plan(source: Study | str | Path, overrides: Mapping[str, Any] | None = 
         return plan
 
     from fedshot.api import plan_study
-    from fedshot.study_file import load_study
+    from fedshot.study.file import load_study
 
     study = source if isinstance(source, Study) else load_study(Path(source), overrides or {})
     return plan_study(study)

@@ -3,11 +3,11 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from fedshot.estimators.base import Estimator
-from fedshot.noise import worker_keys
-from fedshot.signals import Fault, find_faults
+from fedshot.protocol.estimator import Estimator
+from fedshot.protocol.noise import worker_keys
+from fedshot.protocol.steps import Fault, find_faults
+from fedshot.protocol.wire import Signals, valid_ids
 from fedshot.v1 import fedshot_pb2 as pb
-from fedshot.wire import Signals, valid_ids
 
 Outcomes = NDArray[np.uint8]
 

@@ -10,9 +10,8 @@ from google.protobuf.message import DecodeError, Message
 from grpc import StatusCode
 
 from fedshot import limits
-from fedshot.noise import worker_keys
-from fedshot.v1 import fedshot_pb2 as pb
-from fedshot.wire import (
+from fedshot.protocol.noise import worker_keys
+from fedshot.protocol.wire import (
     EXPLANATIONS,
     OUTCOME_NAMES,
     SERVICE,
@@ -25,6 +24,7 @@ from fedshot.wire import (
     split_ids,
     token_claim,
 )
+from fedshot.v1 import fedshot_pb2 as pb
 from fedshot_server.credentials import TokenKey
 from fedshot_server.ledger import encoded_result
 from fedshot_server.monitor import Monitor, describe

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from fedshot import limits
 from fedshot.errors import FedshotError
-from fedshot.wire import Signals
+from fedshot.protocol.wire import Signals
 from fedshot_server.ledger import Ledger
 from fedshot_server.monitor import Monitor
 from fedshot_server.screening import Outcomes

@@ -9,10 +9,10 @@ from pathlib import Path
 import numpy as np
 
 import fedshot
-from fedshot.draft import draft_study
-from fedshot.study_file import load_study, write_study
+from calls import csv_file, table
+from fedshot.study.draft import draft_study
+from fedshot.study.file import load_study, write_study
 from harness import unavailable
-from service.support import csv_file, table
 
 ROOT = Path(__file__).parents[2]
 

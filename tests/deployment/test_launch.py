@@ -8,8 +8,8 @@ import pytest
 
 from deployment.support import files_in, write_case
 from fedshot.api import plan_study
-from fedshot.design import read_rows
-from fedshot.draft import draft_study
+from fedshot.protocol.reading import read_rows
+from fedshot.study.draft import draft_study
 from fedshot_cli.launch.tables import split_table
 from harness import error_line, run, run_json, start, wait_for
 

@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import fedshot_worker
+from calls import drafted, table
 from deployment.wire import TwoWayRecorder, fields, measure, streams
-from fedshot.estimators import METHODS
+from fedshot.methods import METHODS
 from fedshot_server import Aggregator
-from service.support import drafted, table
 
 IDS = [f"id-{number:05}" for number in range(120)]
 BUDGET = 61  # not a whole number of bytes

@@ -9,10 +9,10 @@ from tempfile import TemporaryDirectory
 
 import hpack
 
-from fedshot.text import aligned
+from calls import Recorder, drafted, table
+from fedshot.results.text import aligned
 from fedshot_server import Aggregator, ServerCredentials, TokenKey, make_credentials
 from fedshot_worker import Endpoint, Fleet
-from service.support import Recorder, drafted, table
 
 PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 DATA, HEADERS, CONTROL = 0, 1, {3, 4, 6, 7, 8}  # reset, settings, ping, go away, window update

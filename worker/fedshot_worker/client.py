@@ -11,13 +11,13 @@ import msgspec
 import tenacity
 from grpc import StatusCode
 
-from fedshot.address import Address
 from fedshot.errors import FedshotError
-from fedshot.plan import Plan
-from fedshot.result import Result
+from fedshot.protocol.plan import Plan
+from fedshot.protocol.wire import ACCEPTED, EXPLANATIONS, OUTCOME_NAMES, Role, Signals, join_ids
+from fedshot.results.result import Result
+from fedshot.system.address import Address
 from fedshot.v1 import fedshot_pb2 as pb
 from fedshot.v1.fedshot_pb2_grpc import AggregatorStub
-from fedshot.wire import ACCEPTED, EXPLANATIONS, OUTCOME_NAMES, Role, Signals, join_ids
 from fedshot_worker.endpoint import Endpoint, as_endpoint
 from fedshot_worker.single import Signal
 

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from fedshot.errors import InputError
-from fedshot.plan import Plan
+from fedshot.protocol.plan import Plan
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import grpc
 
-from fedshot.address import DEFAULT_ADDRESS, Address
 from fedshot.errors import InputError
-from fedshot.wire import CHANNEL_OPTIONS, Role, token_claim
+from fedshot.protocol.wire import CHANNEL_OPTIONS, Role, token_claim
+from fedshot.system.address import DEFAULT_ADDRESS, Address
 
 TOKEN = re.compile(r"(worker|relay|operator)\.[\w-]*\.[0-9a-f]+", re.ASCII)
 LONGEST_CONNECT = 20.0

@@ -4,15 +4,15 @@ from pathlib import Path
 
 import numpy as np
 
-from fedshot.address import DEFAULT_ADDRESS
-from fedshot.design import read_rows
 from fedshot.errors import InputError
-from fedshot.estimators import build_estimator
-from fedshot.files import read_plan
-from fedshot.plan import Plan
-from fedshot.privacy import privacy_statement
+from fedshot.methods import build_estimator
+from fedshot.protocol.plan import Plan
+from fedshot.protocol.reading import read_rows
+from fedshot.protocol.wire import checked_id, has_waves
+from fedshot.system.address import DEFAULT_ADDRESS
+from fedshot.system.files import read_plan
 from fedshot.table import Source
-from fedshot.wire import checked_id, has_waves
+from fedshot.uplinks.randomised_response import privacy_statement
 from fedshot_worker.client import Advance, Client, ignore_progress
 from fedshot_worker.consent import Consent
 from fedshot_worker.endpoint import Endpoint, as_endpoint

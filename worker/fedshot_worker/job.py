@@ -9,13 +9,13 @@ import numpy as np
 
 from fedshot.arrays import Floats, Ids, Ints, Words
 from fedshot.errors import FedshotError, InputError
-from fedshot.estimators import build_estimator
-from fedshot.noise import worker_keys
-from fedshot.plan import Plan
-from fedshot.rows import Rows
-from fedshot.signals import encode_rows
+from fedshot.methods import build_estimator
+from fedshot.models.rows import Rows
+from fedshot.protocol.noise import worker_keys
+from fedshot.protocol.plan import Plan
+from fedshot.protocol.steps import encode_rows
+from fedshot.protocol.wire import Signals, has_waves, most_answers
 from fedshot.v1 import fedshot_pb2 as pb
-from fedshot.wire import Signals, has_waves, most_answers
 from fedshot_worker.client import Advance, Client
 from fedshot_worker.endpoint import Endpoint
 from fedshot_worker.outbox import Outbox, Saved, outbox_path, row_digests

@@ -14,12 +14,12 @@ import numpy as np
 
 from fedshot.arrays import Bools, Ids, Ints, Words
 from fedshot.errors import FedshotError
-from fedshot.files import open_private_database
-from fedshot.noise import mix
-from fedshot.objective import ROWS_AT_ONCE
-from fedshot.plan import Plan
-from fedshot.rows import Rows
-from fedshot.wire import Signals, join_ids, split_ids
+from fedshot.models.objective import ROWS_AT_ONCE
+from fedshot.models.rows import Rows
+from fedshot.protocol.noise import mix
+from fedshot.protocol.plan import Plan
+from fedshot.protocol.wire import Signals, join_ids, split_ids
+from fedshot.system.files import open_private_database
 
 BUSY_SECONDS = 120
 

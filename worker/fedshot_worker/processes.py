@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from multiprocessing.connection import Connection, wait
 
-from fedshot.children import follow_parent
 from fedshot.errors import FedshotError
+from fedshot.system.children import follow_parent
 from fedshot_worker.client import Advance
 from fedshot_worker.endpoint import Endpoint
 from fedshot_worker.job import Job

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from fedshot.errors import FedshotError
-from fedshot.wire import ACCEPTED, EXPLANATIONS, OUTCOME_NAMES, Signals
+from fedshot.protocol.wire import ACCEPTED, EXPLANATIONS, OUTCOME_NAMES, Signals
 
 LISTED_REFUSALS = 1_000
 

@@ -6,13 +6,13 @@ from io import BufferedIOBase
 from pathlib import Path
 
 from fedshot import limits
-from fedshot.address import DEFAULT_ADDRESS
 from fedshot.errors import InputError
-from fedshot.estimators import build_estimator
-from fedshot.files import read_at_most
-from fedshot.plan import Plan
+from fedshot.methods import build_estimator
+from fedshot.protocol.plan import Plan
+from fedshot.protocol.wire import Signals, is_valid_id
+from fedshot.system.address import DEFAULT_ADDRESS
+from fedshot.system.files import read_at_most
 from fedshot.v1 import fedshot_pb2 as pb
-from fedshot.wire import Signals, is_valid_id
 from fedshot_worker.client import Advance, Client, ignore_progress
 from fedshot_worker.endpoint import Endpoint
 from fedshot_worker.receipt import Receipt, Refused

@@ -6,8 +6,8 @@ from bitarray import bitarray
 from google.protobuf.message import DecodeError
 
 from fedshot.errors import FedshotError, InputError
+from fedshot.protocol.wire import EXPLANATIONS, OUTCOME_NAMES, Signals, payload_bytes
 from fedshot.v1 import fedshot_pb2 as pb
-from fedshot.wire import EXPLANATIONS, OUTCOME_NAMES, Signals, payload_bytes
 
 
 class Malformed(InputError):

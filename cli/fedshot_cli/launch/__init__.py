@@ -27,7 +27,7 @@ def launch(
     if find_spec("docker") is None:
         raise FedshotError("launch needs the docker SDK: pip install docker")
 
-    from fedshot.study_file import parse_settings
+    from fedshot.study.file import parse_settings
     from fedshot_cli.launch.sandbox import open_sandbox
     from fedshot_cli.launch.study import run_study
     from fedshot_cli.launch.tables import split_table, tables_in_folder

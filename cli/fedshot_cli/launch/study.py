@@ -5,9 +5,9 @@ from pathlib import Path
 
 import msgspec
 
-from fedshot.noise import worker_keys
-from fedshot.plan import Plan
-from fedshot.result import Result
+from fedshot.protocol.noise import worker_keys
+from fedshot.protocol.plan import Plan
+from fedshot.results.result import Result
 from fedshot_cli.launch.sandbox import Sandbox
 from fedshot_cli.launch.tables import Tables
 from fedshot_cli.output import note, progress

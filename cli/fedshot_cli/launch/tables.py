@@ -8,10 +8,10 @@ import numpy as np
 import pyarrow
 import pyarrow.parquet
 
-from fedshot.design import read_factors, read_rows
 from fedshot.errors import InputError
-from fedshot.plan import Plan
-from fedshot.wire import checked_id
+from fedshot.protocol.plan import Plan
+from fedshot.protocol.reading import read_factors, read_rows
+from fedshot.protocol.wire import checked_id
 from fedshot_cli.output import note
 
 Tables = dict[bytes, bytes | Path]

@@ -1,8 +1,8 @@
 """Synthetic experiments, through the same plans and packed bits as a deployment."""
 
-from fedshot.simulation.executors import open_pool
 from fedshot.simulation.experiment import Experiment, Summary, simulate
 from fedshot.simulation.fleet import SyntheticFleet
 from fedshot.simulation.problems import PROBLEMS
+from fedshot.system.pool import open_pool
 
 __all__ = ["PROBLEMS", "Experiment", "Summary", "SyntheticFleet", "open_pool", "simulate"]

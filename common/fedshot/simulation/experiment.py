@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 from msgspec import Struct
 
-from fedshot.decoding import decode_result
 from fedshot.errors import InputError
-from fedshot.plan import Plan
-from fedshot.result import Result
-from fedshot.simulation.executors import HERE, Pool
+from fedshot.protocol.plan import Plan
+from fedshot.results.decoding import decode_result
+from fedshot.results.result import Result
 from fedshot.simulation.fleet import SyntheticFleet
 from fedshot.simulation.passes import TASK_VALUES, pooled_minimiser, send_signals
+from fedshot.system.pool import HERE, Pool
 
 MAX_INSTANCES = 10**6
 QUICK_VALUES = 1 << 20  # work that ends before other processes could start

@@ -9,13 +9,13 @@ import numpy as np
 from fedshot import limits
 from fedshot.arrays import Floats, Ids, Ints, Words
 from fedshot.errors import InputError, unknown
-from fedshot.model import Factor, Model, Term
-from fedshot.noise import FNV_PRIME, Noise, worker_keys
-from fedshot.plan import Plan
-from fedshot.planning import first_plan
-from fedshot.rows import Batch, Rows
+from fedshot.methods.planning import first_plan
+from fedshot.models.rows import Batch, Rows
+from fedshot.protocol.noise import FNV_PRIME, Noise, worker_keys
+from fedshot.protocol.plan import Plan
 from fedshot.simulation.problems import PROBLEMS
 from fedshot.study import Study
+from fedshot.study.terms import Factor, Model, Term
 
 ID_DIGITS = 9
 MAX_VALUES = 1 << 24  # n·d: one worker's rows are held at once
@@ -58,7 +58,7 @@ class SyntheticFleet:
 
     def study(self, **keys: Any) -> Study:
         """With any keys of the study file, such as `method` and `bits`; `workers=None` leaves m unsaid."""
-        from fedshot.study_file import make_study
+        from fedshot.study.file import make_study
 
         problem, names = PROBLEMS[self.problem], self.model.names
         columns = {"y": problem.response(self.d), **dict.fromkeys(names, problem.column)}

@@ -6,14 +6,14 @@ from functools import partial
 import numpy as np
 
 from fedshot.arrays import Floats
-from fedshot.estimators import build_estimator
-from fedshot.estimators.base import Estimator, Wave
-from fedshot.plan import Plan
-from fedshot.rehearsal import rehearsal_secret, run_waves
-from fedshot.signals import encode_batch, tally_payloads
-from fedshot.simulation.executors import HERE, Pool
+from fedshot.methods import build_estimator
+from fedshot.protocol.driver import rehearsal_secret, run_waves
+from fedshot.protocol.estimator import Estimator, Wave
+from fedshot.protocol.plan import Plan
+from fedshot.protocol.steps import encode_batch, tally_payloads
+from fedshot.protocol.tally import Tally
 from fedshot.simulation.fleet import SyntheticFleet
-from fedshot.tally import Tally
+from fedshot.system.pool import HERE, Pool
 
 BATCH_VALUES = 1 << 16  # numbers drawn or encoded at once: they stay in cache
 TASK_VALUES = 1 << 23  # numbers drawn in one task

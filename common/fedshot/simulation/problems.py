@@ -6,10 +6,10 @@ from typing import Any, ClassVar
 import numpy as np
 
 from fedshot.arrays import Floats
-from fedshot.losses import Loss, register_loss
-from fedshot.noise import Noise
-from fedshot.objective import FEW_COLUMNS, dot
-from fedshot.rows import Batch
+from fedshot.models.losses import Loss, register_loss
+from fedshot.models.objective import FEW_COLUMNS, dot
+from fedshot.models.rows import Batch
+from fedshot.protocol.noise import Noise
 from fedshot.study import Column
 
 REACH = 7.0  # no draw of `normals` is larger

@@ -7,11 +7,11 @@ import numpy as np
 from fedshot import limits
 from fedshot.arrays import Floats, Ids, Ints
 from fedshot.errors import InputError, unknown
-from fedshot.losses import Loss
+from fedshot.models.losses import Loss
 from fedshot.table import Table
 from fedshot.table.cells import level_places
 from fedshot.table.columns import Labels, Values, is_missing
-from fedshot.transforms import TRANSFORMS, variable_key
+from fedshot.table.transforms import TRANSFORMS, variable_key
 
 
 class UsableRows:

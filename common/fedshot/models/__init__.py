@@ -1,0 +1,1 @@
+"""What is minimised: losses, coordinates and the Newton solver."""

@@ -1,0 +1,1 @@
+"""What a study found, for programs and for people: `Result`, `Fit`, text, CSV and HTML."""

@@ -1,0 +1,1 @@
+"""What fedshot needs of the operating system: addresses, files and processes."""

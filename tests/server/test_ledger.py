@@ -1,0 +1,233 @@
+"""One contract for both stores, through the ledger that uses them."""
+
+import sqlite3
+from contextlib import ExitStack, closing, contextmanager
+from datetime import UTC, datetime, timedelta
+
+import msgspec
+import numpy as np
+import pytest
+
+from calls import (
+    FIXTURES,
+    PLAN,
+    as_json,
+    drafted,
+    make_signals,
+    offline_result,
+    part,
+    plan_with,
+    table,
+)
+from fedshot.errors import InputError
+from fedshot.protocol.tally import Tally
+from fedshot.protocol.wire import Signals
+from fedshot.v1 import fedshot_pb2 as pb
+from fedshot_server import ledger as ledger_module
+from fedshot_server import read_result
+from fedshot_server.ledger import Ledger
+from fedshot_server.quiet import Quiet
+from fedshot_server.stores import StoreError, open_store
+
+SIGNALS = make_signals(PLAN, 100)
+OTHERS = make_signals(PLAN, 100, seed=1)  # under the same ids
+
+
+@pytest.fixture
+def open_ledger(state):
+    """Each call is another replica, or a restart."""
+    with ExitStack() as stores:
+
+        def open_ledger(plan=PLAN):
+            ledger = Ledger(stores.enter_context(closing(open_store(state, serving=not opened))), plan)
+            opened.append(ledger)
+            ledger.refresh()
+            return ledger
+
+        opened = []
+        yield open_ledger
+
+
+def record(ledger, signals):
+    return ledger.record([signals])[0].tolist()
+
+
+def test_a_repeat_counts_once_and_a_change_is_told(open_ledger, state):
+    ledger = open_ledger()
+    together = ledger.record([part(SIGNALS, 0, 60), part(SIGNALS, 50, 100), part(OTHERS, 0, 2)])
+    assert [outcomes.tolist() for outcomes in together] == [
+        [pb.COUNTED] * 60,
+        [pb.ALREADY_COUNTED] * 10 + [pb.COUNTED] * 40,
+        [pb.CONFLICT] * 2,
+    ]
+    for reader in (ledger, open_ledger()):
+        assert set(record(reader, SIGNALS)) == {pb.ALREADY_COUNTED}
+        assert set(record(reader, OTHERS)) == {pb.CONFLICT}
+        assert reader.workers == 100
+    assert as_json(read_result(state)) == offline_result(PLAN, SIGNALS)
+
+
+def test_order_batching_replicas_and_pages_change_no_bit_of_the_result(open_ledger, state, monkeypatch):
+    monkeypatch.setattr(ledger_module, "PAGE_SIGNALS", 7)
+    replicas, rng = [open_ledger(), open_ledger()], np.random.default_rng(0)
+    counted = 0
+    for share in [*rng.uniform(0, 0.2, 20), 1]:
+        ledger = replicas[rng.integers(2)]
+        if chosen := SIGNALS.select(rng.random(100) < share):
+            counted += record(ledger, chosen).count(pb.COUNTED)
+        if ledger.has_work():
+            ledger.work()
+    replicas[0].close()
+    assert counted == replicas[0].workers == 100
+    assert as_json(read_result(state)) == offline_result(PLAN, SIGNALS)
+
+
+@pytest.mark.parametrize("committed", [False, True])
+def test_a_commit_of_unknown_fate_is_counted_once(open_ledger, monkeypatch, committed):
+    ledger = open_ledger()
+    real = ledger._store.transaction
+
+    @contextmanager
+    def failing():
+        with real():
+            yield
+            if not committed:
+                raise StoreError("lost before the commit")
+        raise StoreError("lost after the commit")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(ledger._store, "transaction", failing)
+        with pytest.raises(StoreError):
+            record(ledger, SIGNALS)
+    assert set(record(ledger, SIGNALS)) == {pb.ALREADY_COUNTED if committed else pb.COUNTED}
+    assert ledger.workers == open_ledger().workers == 100
+
+
+def test_a_store_that_went_back_in_time_acknowledges_nothing(open_ledger):
+    ledger = open_ledger()
+    record(ledger, SIGNALS)
+    with ledger._store.transaction():
+        ledger._store._run("DELETE FROM fedshot_signals")
+        ledger._store._run("UPDATE fedshot_study SET workers = 0")
+    with pytest.raises(StoreError, match="lost data"):
+        record(ledger, SIGNALS)
+
+
+def test_the_count_closes_the_study_exactly_across_replicas(open_ledger, state):
+    plan = plan_with(close_after=70)
+    signals, first, second = make_signals(plan, 100), open_ledger(plan), open_ledger(plan)
+    record(first, part(signals, 0, 50))
+    assert record(second, signals) == [pb.ALREADY_COUNTED] * 50 + [pb.COUNTED] * 20 + [pb.CLOSED] * 30
+    assert set(record(first, part(signals, 70, 100))) == {pb.CLOSED}
+    for ledger in (first, second):
+        ledger.work()
+        assert ledger.frozen
+        assert not ledger.has_work()
+    assert as_json(read_result(state)) == offline_result(plan, part(signals, 0, 70))
+
+
+def test_no_signal_counts_after_the_deadline(open_ledger, state):
+    plan = plan_with(deadline=datetime.now(UTC) - timedelta(seconds=1))
+    ledger = open_ledger(plan)
+    assert record(ledger, make_signals(plan, 1)) == [pb.CLOSED]
+    ledger.work()
+    assert ledger.frozen
+    assert (read_result(state).workers, read_result(state).reliable) == (0, False)
+
+
+@pytest.mark.parametrize("keep_signals", [False, True])
+def test_closing_keeps_ids_tallies_and_the_result(open_ledger, keep_signals):
+    plan = plan_with(keep_signals=keep_signals)
+    ledger, replica = open_ledger(plan), open_ledger(plan)
+    record(ledger, make_signals(plan, 100))
+    replica.refresh()
+    ledger.close()
+    for reader in (ledger, replica, open_ledger(plan)):
+        assert record(reader, make_signals(plan, 101))[100] == pb.CLOSED
+        changed = set(record(reader, make_signals(plan, 100, seed=1)))
+        assert changed == {pb.CONFLICT if keep_signals else pb.ALREADY_COUNTED}
+    with ledger._store.transaction():
+        [entry] = ledger._store.entries(0, 100)
+        [(stored,)] = ledger._store._run("SELECT tally FROM fedshot_plans")
+    assert (entry.payloads is not None) == keep_signals
+    assert (Tally.from_bytes(stored).workers, Tally.from_bytes(stored).groups.tolist()) == (100, [0])
+
+
+def test_a_close_that_was_cut_short_is_finished_by_the_next_start(open_ledger, state, monkeypatch):
+    ledger = open_ledger()
+    record(ledger, SIGNALS)
+    with monkeypatch.context() as patch:
+        patch.setattr(ledger_module, "encoded_result", lambda waves: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            ledger.close()
+    restarted = open_ledger()
+    assert restarted.closed
+    assert restarted.has_work()
+    restarted.work()
+    assert restarted.frozen
+    assert as_json(read_result(state)) == offline_result(PLAN, SIGNALS)
+
+
+def test_another_study_is_refused_and_the_same_one_resumes_its_stored_plan(open_ledger):
+    open_ledger()
+    with pytest.raises(InputError, match=r"different study \(it differs in seed\)"):
+        open_ledger(plan_with(seed=8))
+    assert open_ledger(msgspec.structs.replace(PLAN, unit=2.0000001)).latest.data == PLAN.data
+
+
+def test_a_later_state_version_is_refused(open_ledger):
+    store = open_ledger()._store
+    with store.transaction():
+        store._run("UPDATE fedshot_study SET version = 2")
+    with pytest.raises(InputError, match="state version 2"):
+        open_ledger()
+
+
+def test_racing_replicas_add_one_plan_and_late_signals_keep_theirs(open_ledger, monkeypatch):
+    plan = drafted(table(20_000), method="waves", patience=1e-9)
+    first, second = open_ledger(plan), open_ledger(plan)
+    signals = make_signals(plan, 20_000)
+    outcomes = np.array(record(first, part(signals, 0, 10_000)))
+    assert set(outcomes) == {pb.COUNTED, pb.NOT_ADMITTED}
+    assert not first.has_work(), "nobody waits"
+    for ledger in (first, second):
+        ledger.refresh()
+        ledger.quiet.add_waiter(0.999, plan.admit)
+
+    def overtaken(waves, next_plan=second.estimators[0].next_plan):
+        first.work()
+        return next_plan(waves)
+
+    monkeypatch.setattr(second.estimators[0], "next_plan", overtaken)
+    second.work()
+    late = record(second, part(signals, 10_000, 20_000)).count(pb.COUNTED)
+    assert late
+    assert second.counts == open_ledger(plan).counts == [(outcomes == pb.COUNTED).sum() + late, 0]
+    assert first.latest.data == second.latest.data
+
+
+def test_quiet_runs_only_while_someone_waits():
+    now = 0.0
+    quiet = Quiet(lambda: now)
+    now = 5.0
+    assert quiet.seconds(0.1) == 0
+    quiet.add_waiter(0.5, 0.1)
+    now = 7.0
+    quiet.add_waiter(0.3, 0.1)  # only the first request to wait starts the clock
+    assert quiet.seconds(0.1) == 2
+    quiet.stir()
+    now = 8.0
+    assert (quiet.seconds(0.4), quiet.seconds(0.6)) == (1, 0)
+
+
+@pytest.mark.parametrize("stage", ["open", "closed"])
+def test_the_committed_states_still_open(tmp_path, stage):
+    with closing(sqlite3.connect(tmp_path / "old.db")) as database:
+        database.executescript((FIXTURES / f"state-v1-{stage}.sql").read_text())
+    result = read_result(tmp_path / "old.db")
+    assert result.workers == 4
+    assert result.estimate == pytest.approx({"Intercept": 0.98671273876, "x": -0.75437310537}, abs=1e-10)
+    with closing(open_store(tmp_path / "old.db")) as store:
+        again = Signals(PLAN.fingerprint, 27, [b"worker-1", b"new"], bytes.fromhex("64e39540") * 2)
+        new = pb.COUNTED if stage == "open" else pb.CLOSED
+        assert record(Ledger(store, PLAN), again) == [pb.ALREADY_COUNTED, new]

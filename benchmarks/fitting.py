@@ -12,7 +12,7 @@ import fedshot
 import fedshot_worker
 import pooled_glm
 from fedshot.api import plan_study
-from fedshot.methods import METHODS
+from fedshot.methods import METHOD_NAMES
 from fedshot.protocol.plan import Plan
 from fedshot.study.draft import draft_study
 from harness import FEDSHOT
@@ -38,7 +38,7 @@ FLEET, SITES = Case("logistic", 10**5, 1, 3), Case("logistic", 300, 1000, 3)
 
 
 def with_each_method(case):
-    return [replace(case, method=method) for method in METHODS]
+    return [replace(case, method=method) for method in METHOD_NAMES]
 
 
 def ours(case):

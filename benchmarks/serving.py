@@ -18,8 +18,7 @@ import pytest
 
 from deployment.wire import measure
 from fedshot.api import plan_study
-from fedshot.methods import METHODS, build_estimator
-from fedshot.models.rows import Rows
+from fedshot.methods import METHOD_NAMES, build_estimator
 from fedshot.protocol.noise import worker_keys
 from fedshot.protocol.steps import encode_rows
 from fedshot.protocol.wire import Signals, join_ids
@@ -30,6 +29,7 @@ from fedshot_worker.relays import BATCH_SIGNALS
 from fedshot_worker.single import within_budget
 from fitting import FLEET, glm_script, with_each_method
 from harness import FEDSHOT, Postgres
+from made_up import rows_of
 from measuring import (
     Case,
     Cost,
@@ -72,7 +72,7 @@ def random_signals(plan, count, seed):
     """Under random 8-byte ids, the worst case for an index."""
     columns, estimator = table(count, seed), build_estimator(plan)
     ids = np.random.default_rng(seed).integers(48, 123, (count, 8), np.uint8).view("S8")[:, 0]
-    rows = Rows(np.column_stack([np.ones(count), columns["x"]]), columns["y"], np.ones(count, np.int64))
+    rows = rows_of(np.column_stack([np.ones(count), columns["x"]]), columns["y"], np.ones(count, np.int64))
     payloads = encode_rows(estimator, rows, worker_keys(ids))
     return Signals(plan.fingerprint, estimator.layout.bits, ids.tolist(), payloads.tobytes())
 
@@ -193,7 +193,7 @@ def raw_append(path, stored, fresh):
 
 def send(folder, rounds=3):
     (folder / "row.csv").write_text("x,y\n0.25,0.5\n")
-    for method in METHODS:
+    for method in METHOD_NAMES:
         plan = plan_study(draft_study(table(10_000), "y ~ x", method=method))
         (folder / "plan.json").write_bytes(plan.data)
         # The first in turn, whom `waves` does not keep waiting.

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from fedshot.methods import METHODS
+from fedshot.methods import METHOD_NAMES
 from fedshot.results.decoding import decode_result
 from fedshot.simulation import SyntheticFleet
-from fedshot.simulation.passes import send_signals
 from harness import FEDSHOT
+from made_up import simulated
 from measuring import at_most, call, command, row, tenfold
 
 BLOCK = 1 << 21  # values
@@ -29,7 +29,7 @@ def drawing(problem, rows, d):
 def signalling(problem, workers):
     """Draw, encode, pack, unpack, tally and decode, with no pooled fit."""
     fleet = SyntheticFleet(problem, workers)
-    return lambda: decode_result(send_signals(fleet, fleet.plan(method="mre-c")))
+    return lambda: decode_result(simulated(fleet, method="mre-c"))
 
 
 def simulate(problem, method, m, n, d):
@@ -39,7 +39,7 @@ def simulate(problem, method, m, n, d):
 
 def methods(folder):
     """The command, with its start-up and its pooled fit."""
-    runs = [("logistic", method, 10**6, 1, 2) for method in METHODS]
+    runs = [("logistic", method, 10**6, 1, 2) for method in METHOD_NAMES]
     runs += [
         ("ridge", "mre-c", 10**6, 1, 1),
         ("ridge", "waves", 10**5, 1, 100),

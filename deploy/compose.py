@@ -18,15 +18,15 @@ from typer import Option
 
 from fedshot.errors import FedshotError, InputError
 from fedshot.inference.pooled import pooled_fit
-from fedshot.models.rows import Rows
 from fedshot.protocol.plan import Plan
 from fedshot.protocol.reading import read_rows
 from fedshot.results.summary import number, verdict
 from fedshot.results.text import aligned
 from fedshot.simulation import SyntheticFleet
 from fedshot.study.file import parse_settings
-from fedshot.system.files import read_plan, write_private
-from fedshot_cli.connection import Server, endpoint
+from fedshot.system.files import write_private
+from fedshot.system.progress import ignore_progress
+from fedshot_cli.connection import Server, WorkerConnection
 from fedshot_cli.main import app, main
 from fedshot_cli.options import Json
 from fedshot_cli.output import note, show_result
@@ -34,7 +34,6 @@ from fedshot_server import TokenKey, load_plan, make_credentials, read_result
 from fedshot_server.stores import open_store
 from fedshot_server.stores.base import OPEN
 from fedshot_worker import Client, Endpoint, Fleet, Receipt
-from fedshot_worker.client import ignore_progress
 from fedshot_worker.job import Job
 
 SECRETS, OUTBOX, CURRENT = Path("/secrets"), Path("/outbox"), Path("/state/current")
@@ -128,7 +127,7 @@ def hand_out_credentials(ids: list[bytes]) -> None:
 
 def is_finished() -> bool:
     """The aggregator of such a run takes no signal and exits by itself, so nobody may wait for it."""
-    deadline = read_plan(CURRENT / "plan.json").study.deadline
+    deadline = Plan.from_file(CURRENT / "plan.json").study.deadline
     if deadline is not None and deadline <= datetime.now(UTC):
         return True
     if not STATE.exists():
@@ -140,8 +139,7 @@ def is_finished() -> bool:
 @app.command()
 def work(server: Server) -> None:
     """Send the signals of some parts, with a Submit and a token for each worker."""
-    secrets = SECRETS / "workers"
-    aggregator = endpoint(server, secrets / "ca.pem", secrets / "fleet.token", None, PATIENCE_SECONDS)
+    aggregator = endpoint(server, SECRETS / "workers/fleet.token")
     for part in unsent_parts():
         if part.simulated is None:
             receipt = Fleet(DATA, aggregator, part=(part.index, part.count), outbox=OUTBOX).send()
@@ -154,6 +152,11 @@ def work(server: Server) -> None:
             f"Part {part.index + 1} of {part.count}: "
             f"{receipt.counted:,} counted, {receipt.already_counted:,} already counted"
         )
+
+
+def endpoint(server: str, tokens: Path) -> Endpoint:
+    ca = tokens.with_name("ca.pem")
+    return WorkerConnection(server=server, ca=ca, token_file=tokens, timeout=PATIENCE_SECONDS).endpoint()
 
 
 def unsent_parts() -> Iterator[Part]:
@@ -174,9 +177,7 @@ def send_simulated(fleet: SyntheticFleet, part: Part, aggregator: Endpoint) -> R
         order = np.argsort(np.maximum(plan.noise(fleet.keys(first, stop)).turns(), plan.admit), kind="stable")
         for start in range(0, len(order), size):
             chunk = order[start : start + size]
-            batch = fleet.batch(first + chunk)
-            offset = None if batch.offset is None else batch.offset.ravel()
-            rows = Rows(batch.x.reshape(-1, fleet.d), batch.y.ravel(), np.full(len(chunk), fleet.n), offset)
+            rows = fleet.batch(first + chunk).rows()
             plan, run = client.plan()
             receipt += Job(plan.data, run, rows, ids[chunk], OUTBOX).send(aggregator, False, ignore_progress)
     return receipt
@@ -187,9 +188,7 @@ def report(server: Server, as_json: Json = False) -> None:
     """Close the study, and print its estimate beside the truth or the pooled fit."""
     if not is_finished():
         wait_for_workers()
-        secrets = SECRETS / "operator"
-        operator = endpoint(server, secrets / "ca.pem", secrets / "operator.token", None, PATIENCE_SECONDS)
-        with Client(operator) as client:
+        with Client(endpoint(server, SECRETS / "operator/operator.token")) as client:
             client.close_study()
     result, reference = read_result(STATE), msgspec.json.decode(REFERENCE.read_bytes(), type=Reference)
     if not result.estimate:

@@ -11,7 +11,6 @@ import numpy as np
 
 from fedshot.api import plan_study
 from fedshot.methods import build_estimator
-from fedshot.models.rows import Rows
 from fedshot.protocol.estimator import Wave
 from fedshot.protocol.noise import worker_keys
 from fedshot.protocol.plan import Plan
@@ -21,6 +20,7 @@ from fedshot.results.decoding import decode_result
 from fedshot.study.draft import draft_study
 from fedshot.v1 import fedshot_pb2 as pb
 from fedshot.v1.fedshot_pb2_grpc import AggregatorStub
+from made_up import rows_of
 
 FIXTURES = Path(__file__).parent / "fixtures"
 PLAN_FILE = FIXTURES / "plan.json"
@@ -58,7 +58,7 @@ def make_signals(plan, ids, seed=0):
     """From four rows each. `ids` may be a number of workers."""
     ids = [f"w{number}".encode() for number in range(ids)] if isinstance(ids, int) else ids
     columns, estimator = table(4 * len(ids), seed), build_estimator(plan)
-    rows = Rows(np.column_stack([np.ones(4 * len(ids)), columns["x"]]), columns["y"], np.full(len(ids), 4))
+    rows = rows_of(np.column_stack([np.ones(4 * len(ids)), columns["x"]]), columns["y"], np.full(len(ids), 4))
     payloads = encode_rows(estimator, rows, worker_keys(ids))
     return Signals(plan.fingerprint, estimator.layout.bits, ids, payloads.tobytes())
 
@@ -75,8 +75,9 @@ def requests_of(signals):
 
 
 def offline_result(plan, signals):
-    tally = tally_payloads(build_estimator(plan), signals.table, worker_keys(signals.ids))
-    return as_json(decode_result([Wave(plan, tally)]))
+    estimator = build_estimator(plan)
+    tally = tally_payloads(estimator, signals.table, worker_keys(signals.ids))
+    return as_json(decode_result([Wave(estimator, tally)]))
 
 
 def as_json(result):

@@ -4,12 +4,15 @@ import msgspec
 import numpy as np
 
 from fedshot.inference.pooled import pooled_fit
+from fedshot.methods import build_estimator
 from fedshot.methods.planning import first_plan
 from fedshot.models.rows import Rows
-from fedshot.protocol.driver import rehearse
+from fedshot.protocol.driver import TablePopulation, rehearse
+from fedshot.protocol.estimator import Wave
+from fedshot.protocol.steps import encode_rows, tally_payloads
 from fedshot.results.decoding import decode_result
 from fedshot.study import Column, Study
-from fedshot.study.terms import Factor, Model, Term
+from fedshot.study.terms import ExpandedFormula, Factor, Term
 
 FAMILIES = ["linear", "logistic", "poisson", "huber"]
 LABELS = {
@@ -30,7 +33,7 @@ def made_up_plan(family, workers, d=3, n=1, **keys):
     fields = {"workers": workers, "mean_rows": n, "max_rows": n, "columns": columns, "family": family} | keys
     study = Study(formula="y ~ " + " + ".join(names), **fields)
     terms = (Term("Intercept", ()), *(Term(name, (Factor(name, name),)) for name in names))
-    return first_plan(study, Model(Factor("y", "y"), terms))
+    return first_plan(study, ExpandedFormula(Factor("y", "y"), terms))
 
 
 def made_up_rows(family, workers, seed, d=3, n=1):
@@ -44,7 +47,15 @@ def made_up_rows(family, workers, seed, d=3, n=1):
         "logistic": lambda: 1.0 * (rng.random(len(eta)) < 1 / (1 + np.exp(-eta))),
         "poisson": lambda: 1.0 * rng.poisson(np.exp(eta)),
     }[family]()
-    return Rows(x, y, np.full(workers, n))
+    return rows_of(x, y, np.full(workers, n))
+
+
+def rows_of(x, y, counts):
+    return Rows(x, {"response": y}, counts)
+
+
+def with_response(rows, y):
+    return rows_of(rows.x, y, rows.counts)
 
 
 def keys_of(rows, seed=0):
@@ -52,8 +63,36 @@ def keys_of(rows, seed=0):
     return np.random.default_rng([seed, 1]).integers(0, 2**64, len(rows.counts), np.uint64)
 
 
+def waves_of(plan, rows, keys):
+    return rehearse(build_estimator(plan), TablePopulation(rows, keys))
+
+
+def simulated(fleet, **keys):
+    """The waves of a synthetic fleet, under a study with these keys."""
+    return rehearse(build_estimator(fleet.plan(**keys)), fleet)
+
+
+def answered(estimator, rows, keys):
+    """A wave in which all these workers answer one plan."""
+    return Wave(estimator, tally_payloads(estimator, encode_rows(estimator, rows, keys), keys))
+
+
+def plain_codes(estimator, batch, keys):
+    """Before any private noise."""
+    public = estimator.plan.noise(keys)
+    return estimator.uplink.encode(
+        estimator.statistic.measure(estimator.plan.objective(batch), public), public
+    )
+
+
+def contents(tally):
+    """Equal for tallies that hold the same sums."""
+    tables = {name: (table.high.tolist(), table.low.tolist()) for name, table in tally.tables.items()}
+    return tally.workers, tally.keys.tolist(), tables
+
+
 def fitted(plan, rows, seed=0):
-    return decode_result(rehearse(plan, rows, keys_of(rows, seed)))
+    return decode_result(waves_of(plan, rows, keys_of(rows, seed)))
 
 
 def numbers(named):

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from fedshot import Study
-from fedshot_cli.main import app
+from fedshot_cli.main import COMMANDS
 from harness import FLIGHTS, free_port
 
 ROOT = Path(__file__).parents[1]
@@ -76,5 +76,5 @@ def test_the_reference_has_every_key_and_command():
         (ROOT / "docs" / page).read_text("utf-8") for page in ("study-file.md", "command-line.md")
     )
     assert [key for key in Study.__struct_fields__ if f"`{key}`" not in keys] == []
-    names = [command.name or command.callback.__name__ for command in app.registered_commands]
+    names = [command.__name__ for command in COMMANDS]
     assert [name for name in names if not re.search(rf"`{name}\b", commands)] == []

@@ -1,5 +1,6 @@
 """The analyst's commands: `init` and `fit`."""
 
+from dataclasses import asdict, dataclass
 from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -8,20 +9,16 @@ from typer import Option
 
 from fedshot.errors import InputError
 from fedshot_cli.options import (
-    Bits,
     Data,
-    Family,
     Json,
-    Method,
     Report,
     Seed,
     Settings,
-    WorkerColumn,
 )
-from fedshot_cli.output import note, print_json, print_table, progress, show_result, spare
+from fedshot_cli.output import note, print_json, print_table, progress, refuse_overwrite, show_result
 
 if TYPE_CHECKING:
-    from fedshot.simulation.budgets import Trial
+    from fedshot.simulation.on_tables import Trial
 
 FORMULA = Option("--formula", help="The model, such as 'y ~ log(x) + C(group)'.")
 Output = Annotated[Path, Option("--output", "-o", metavar="FILE", help="Where to write the study.")]
@@ -35,15 +32,33 @@ Csv = Annotated[
 ]
 
 
+@dataclass(frozen=True)
+class StudyOptions:
+    family: Annotated[str | None, Option(help="linear (the default), logistic, poisson or huber.")] = None
+    worker_column: Annotated[
+        str | None, Option(help="The column of worker ids. Without one, each row is a worker.")
+    ] = None
+    method: Annotated[str | None, Option(help="auto, mre-c, average, one-bit, surrogate or waves.")] = None
+    bits: Annotated[int | None, Option(help="The most bits that a worker may send.")] = None
+    seed: Seed = None
+    settings: Settings = None
+
+    def keys(self) -> dict[str, Any]:
+        """Those of the study that were given. `--set` wins."""
+        from fedshot.study.file import check_keys, parse_settings
+
+        named = {key: value for key, value in asdict(self).items() if value is not None}
+        keys = parse_settings(named.pop("settings", None))
+        check_keys(keys)
+        if "formula" in keys:
+            raise InputError("give the formula with --formula")
+        return named | keys
+
+
 def init(
     data: Data,
     formula: Annotated[str, FORMULA],
-    family: Family = None,
-    worker_column: WorkerColumn = None,
-    method: Method = None,
-    bits: Bits = None,
-    seed: Seed = None,
-    settings: Settings = None,
+    options: StudyOptions,
     output: Output = Path("study.toml"),
     as_json: Json = False,
 ) -> None:
@@ -54,9 +69,8 @@ def init(
     from fedshot.study.draft import draft
     from fedshot.study.file import write_study
 
-    seed = secrets.randbits(32) if seed is None else seed
-    keys = _keys(settings, family=family, worker_column=worker_column, method=method, bits=bits, seed=seed)
-    spare("table", data, output)
+    keys = {"seed": secrets.randbits(32)} | options.keys()
+    refuse_overwrite("table", data, output)
     with progress("Reading"):
         study, usable = draft(data, formula, keys)
         plan = plan_study(study)
@@ -64,25 +78,20 @@ def init(
     write_study(study, output)
     note(usable.note)
     if as_json:
-        chosen = {"method": plan.method, "reason": plan.reason, "bits": plan.bits, "terms": plan.model.names}
+        chosen = {"method": plan.method, "reason": plan.reason, "bits": plan.bits, "terms": plan.names}
         print_json({"study": str(output), "workers": study.workers, "dropped": usable.dropped, **chosen})
     else:
-        note(f"Wrote {output}: {plan.frame.d} coefficients, {study.workers:,} workers, {plan.bits:,} bits")
+        note(f"Wrote {output}: {plan.d} coefficients, {study.workers:,} workers, {plan.bits:,} bits")
         note(f"Method {plan.method}: {plan.reason}" if plan.reason else "")
 
 
 def fit(
     data: Data,
+    options: StudyOptions,
     formula: Annotated[str | None, FORMULA] = None,
     study: Annotated[
         Path | None, Option(metavar="FILE", help="A study file to rehearse, in place of --formula.")
     ] = None,
-    family: Family = None,
-    worker_column: WorkerColumn = None,
-    method: Method = None,
-    bits: Bits = None,
-    seed: Seed = None,
-    settings: Settings = None,
     budgets: Budgets = None,
     fleet_sizes: FleetSizes = None,
     repeats: Repeats = 5,
@@ -93,9 +102,9 @@ def fit(
     """Rehearse a study on one table, beside the pooled fit."""
     import fedshot
 
-    keys = _keys(settings, family=family, worker_column=worker_column, method=method, bits=bits, seed=seed)
-    spare("table", data, report, csv)
-    spare("study", study, report, csv)
+    keys = options.keys()
+    refuse_overwrite("table", data, report, csv)
+    refuse_overwrite("study", study, report, csv)
     model = fedshot.load_study(study) if study else formula
     if model is None or (study and formula):
         raise InputError("give either --formula or --study")
@@ -118,16 +127,6 @@ def fit(
         _show_sweep(
             fedshot.sweep(model, data, repeats=repeats, progress=progress, **grid | keys), as_json, csv
         )
-
-
-def _keys(settings: list[str] | None, **options: Any) -> dict[str, Any]:
-    from fedshot.study.file import check_keys, parse_settings
-
-    keys = parse_settings(settings)
-    check_keys(keys)
-    if "formula" in keys:
-        raise InputError("give the formula with --formula")
-    return options | keys
 
 
 def _set_aside(path: Path) -> None:

@@ -22,7 +22,7 @@ def demo(
     from importlib.resources import as_file, files
     from tempfile import TemporaryDirectory
 
-    from fedshot.api import with_pooled
+    from fedshot.simulation.on_tables import with_pooled
     from fedshot.study.draft import draft_study
     from fedshot.study.file import parse_settings
     from fedshot_server import Aggregator

@@ -2,12 +2,14 @@
 
 import io
 import sys
+from collections.abc import Callable
 from typing import Annotated, NoReturn
 
 import typer
 
 from fedshot.errors import FedshotError, InputError
 from fedshot_cli import analysis, demo, launch, operating, sending, serving, simulate
+from fedshot_cli.groups import with_groups
 from fedshot_cli.output import note
 
 app = typer.Typer(
@@ -17,22 +19,15 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command()(demo.demo)
-app.command()(analysis.init)
-app.command()(analysis.fit)
-app.command()(simulate.simulate)
-app.command()(serving.serve)
-app.command()(serving.plan)
-app.command()(serving.credentials)
-app.command()(sending.send)
-app.command()(sending.fleet)
-app.command()(sending.encode)
-app.command()(sending.relay)
-app.command()(operating.status)
-app.command()(operating.result)
-app.command()(operating.close)
-app.command()(operating.health)
-app.command()(launch.launch)
+COMMANDS: list[Callable[..., None]] = [
+    *(demo.demo, analysis.init, analysis.fit, simulate.simulate),
+    *(serving.serve, serving.plan, serving.credentials),
+    *(sending.send, sending.fleet, sending.encode, sending.relay),
+    *(operating.status, operating.result, operating.close, operating.health),
+    launch.launch,
+]
+for command in COMMANDS:
+    app.command()(with_groups(command))
 
 
 def _print_version(wanted: bool) -> None:

@@ -6,28 +6,23 @@ from typer import Option
 
 from fedshot.errors import FedshotError, InputError
 from fedshot.results.text import printable
-from fedshot.system.address import DEFAULT_ADDRESS
-from fedshot_cli.connection import OPERATOR_SECONDS, Ca, Server, ServerName, Timeout, TokenFile, endpoint
+from fedshot_cli.connection import Connection, OperatorConnection
 from fedshot_cli.options import Json, Report
-from fedshot_cli.output import note, print_json, progress, show_result, spare
+from fedshot_cli.output import note, print_json, progress, refuse_overwrite, show_result
 
 if TYPE_CHECKING:
     from fedshot_worker import Status
 
 
 def status(
-    server: Server = DEFAULT_ADDRESS,
+    connection: OperatorConnection,
     watch: Annotated[bool, Option("--watch", help="Follow the study until it closes.")] = False,
-    ca: Ca = None,
-    token_file: TokenFile = None,
-    server_name: ServerName = None,
-    timeout: Timeout = OPERATOR_SECONDS,
     as_json: Json = False,
 ) -> None:
     """Show how many workers are counted, and whether the study is closed."""
     from fedshot_worker import Client
 
-    with Client(endpoint(server, ca, token_file, server_name, timeout)) as client:
+    with Client(connection.endpoint()) as client:
         for current in client.watch() if watch else [client.status()]:
             if not as_json:
                 print(_describe(current), flush=True)
@@ -38,23 +33,19 @@ def status(
 
 
 def result(
-    server: Server = DEFAULT_ADDRESS,
+    connection: OperatorConnection,
     state: Annotated[
         str | None, Option(metavar="PATH_OR_URL", help="Read the aggregator's state, with no server running.")
     ] = None,
     wait: Annotated[bool, Option("--wait", help="First wait for the study to close.")] = False,
     report: Report = None,
-    ca: Ca = None,
-    token_file: TokenFile = None,
-    server_name: ServerName = None,
-    timeout: Timeout = OPERATOR_SECONDS,
     as_json: Json = False,
 ) -> None:
     """Show the frozen result or, while the study is open, the result so far."""
     if state is not None:
         if wait:
             raise InputError("--wait needs a running aggregator, not --state")
-        spare("state", state, report)
+        refuse_overwrite("state", state, report)
         from fedshot_server import read_result
 
         with progress("Decoding"):
@@ -62,7 +53,7 @@ def result(
     else:
         from fedshot_worker import Client
 
-        with Client(endpoint(server, ca, token_file, server_name, timeout)) as client:
+        with Client(connection.endpoint()) as client:
             if wait:
                 with progress("Counting workers", client.status().expected_workers) as advance:
                     shown = 0
@@ -75,17 +66,13 @@ def result(
 
 
 def close(
-    server: Server = DEFAULT_ADDRESS,
-    ca: Ca = None,
-    token_file: TokenFile = None,
-    server_name: ServerName = None,
-    timeout: Timeout = OPERATOR_SECONDS,
+    connection: OperatorConnection,
     as_json: Json = False,
 ) -> None:
     """End the study: freeze its result and erase its signals. This cannot be undone."""
     from fedshot_worker import Client
 
-    with Client(endpoint(server, ca, token_file, server_name, timeout)) as client, progress("Closing"):
+    with Client(connection.endpoint()) as client, progress("Closing"):
         final = client.close_study()
     if as_json:
         print_json(final)
@@ -94,18 +81,15 @@ def close(
 
 
 def health(
-    server: Server = DEFAULT_ADDRESS,
-    ca: Ca = None,
-    server_name: ServerName = None,
-    timeout: Timeout = 1.0,
+    connection: Connection,
     as_json: Json = False,
 ) -> None:
     """Exit with 0 if the aggregator is serving and can use its state. Needs no token."""
     from fedshot_worker import Client
 
-    with Client(endpoint(server, ca, None, server_name, timeout)) as client:
+    with Client(connection.endpoint()) as client:
         if not client.is_healthy():
-            raise FedshotError(f"the aggregator at {server} is not serving; its log says why")
+            raise FedshotError(f"the aggregator at {connection.server} is not serving; its log says why")
     if as_json:
         print_json({"serving": True})
     else:

@@ -17,11 +17,4 @@ Settings = Annotated[
     Option("--set", metavar="KEY=VALUE", help="Set a key of the study, such as epsilon=2. Repeatable."),
 ]
 
-Family = Annotated[str | None, Option("--family", help="linear (the default), logistic, poisson or huber.")]
-WorkerColumn = Annotated[
-    str | None,
-    Option("--worker-column", help="The column of worker ids. Without one, each row is a worker."),
-]
-Method = Annotated[str | None, Option("--method", help="auto, mre-c, average, one-bit, surrogate or waves.")]
-Bits = Annotated[int | None, Option("--bits", help="The most bits that a worker may send.")]
 Seed = Annotated[int | None, Option("--seed", help="The seed of the public noise.")]

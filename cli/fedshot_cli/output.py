@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from fedshot.results.result import Result
 
 
-def spare(kind: str, source: str | Path | None, *outputs: Path | None) -> None:
+def refuse_overwrite(kind: str, source: str | Path | None, *outputs: Path | None) -> None:
     """Refuses to write over an input."""
     for output in filter(None, outputs):
         if source is not None and output.is_file() and Path(source).is_file() and output.samefile(source):

@@ -2,17 +2,16 @@
 
 import os
 import sys
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 from fedshot.errors import InputError
-from fedshot.system.address import DEFAULT_ADDRESS
-from fedshot_cli.connection import WORKER_SECONDS, Ca, Server, ServerName, Timeout, TokenFile, endpoint
+from fedshot_cli.connection import WorkerConnection
 from fedshot_cli.options import Data, Json
-from fedshot_cli.output import note, print_json, progress, spare
+from fedshot_cli.output import note, print_json, progress, refuse_overwrite
 
 if TYPE_CHECKING:
     from fedshot_worker import Consent, Fleet, Receipt
@@ -45,28 +44,37 @@ Columns = Annotated[
 ]
 
 
+@dataclass(frozen=True)
+class OwnerOptions:
+    """What a worker's owner accepts, and where its signals are saved."""
+
+    max_epsilon: MaxEpsilon = None
+    max_delta: MaxDelta = 0.0
+    columns: Columns = None
+    outbox: Outbox = None
+
+    def consent(self) -> "Consent":
+        from fedshot_worker import Consent
+
+        columns = None if self.columns is None else [column.strip() for column in self.columns.split(",")]
+        return Consent(self.max_epsilon, self.max_delta, columns)
+
+
 def send(
     data: Data,
     worker: Id,
-    server: Server = DEFAULT_ADDRESS,
+    connection: WorkerConnection,
+    owner: OwnerOptions,
     plan: Annotated[Path | None, PLAN] = None,
-    max_epsilon: MaxEpsilon = None,
-    max_delta: MaxDelta = 0.0,
-    columns: Columns = None,
-    outbox: Outbox = None,
-    ca: Ca = None,
-    token_file: TokenFile = None,
-    server_name: ServerName = None,
-    timeout: Timeout = WORKER_SECONDS,
     as_json: Json = False,
 ) -> None:
     """Be one worker: send one signal, from all rows of DATA. Sending again is safe."""
     _start_lightly()
     from fedshot_worker import Fleet
 
-    target = endpoint(server, ca, token_file, server_name, timeout)
-    consent = _consent(max_epsilon, max_delta, columns)
-    one = Fleet(data, target, worker=worker, plan=plan, consent=consent, outbox=outbox)
+    one = Fleet(
+        data, connection.endpoint(), worker=worker, plan=plan, consent=owner.consent(), outbox=owner.outbox
+    )
     receipt = one.send()
     receipt.raise_if_refused()
     note(one.note)
@@ -75,7 +83,8 @@ def send(
 
 def fleet(
     data: Data,
-    server: Server = DEFAULT_ADDRESS,
+    connection: WorkerConnection,
+    owner: OwnerOptions,
     worker_column: Annotated[
         str | None,
         Option(
@@ -91,14 +100,6 @@ def fleet(
         Option(metavar="I/N", envvar="FEDSHOT_PART", help="Send every Nth worker, from number I (0 to N-1)."),
     ] = "0/1",
     plan: Annotated[Path | None, PLAN] = None,
-    max_epsilon: MaxEpsilon = None,
-    max_delta: MaxDelta = 0.0,
-    columns: Columns = None,
-    outbox: Outbox = None,
-    ca: Ca = None,
-    token_file: TokenFile = None,
-    server_name: ServerName = None,
-    timeout: Timeout = WORKER_SECONDS,
     as_json: Json = False,
 ) -> None:
     """Be many workers from one table, each with its own Submit. A rerun is a retry."""
@@ -109,12 +110,12 @@ def fleet(
         raise InputError(f"bad part {part!r}: write I/N, such as 0/4")
     workers = Fleet(
         data,
-        endpoint(server, ca, token_file, server_name, timeout),
+        connection.endpoint(),
         worker_column=worker_column,
         part=(int(index), int(count)),
         plan=plan,
-        consent=_consent(max_epsilon, max_delta, columns),
-        outbox=outbox,
+        consent=owner.consent(),
+        outbox=owner.outbox,
     )
     note(workers.note)
     if processes is None:
@@ -131,11 +132,8 @@ def encode(
     worker: Id,
     plan: Annotated[Path, PLAN],
     output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="Where to write the signal.")],
+    owner: OwnerOptions,
     raw: Annotated[bool, Option("--raw", help="Write the payload alone, as a radio frame.")] = False,
-    max_epsilon: MaxEpsilon = None,
-    max_delta: MaxDelta = 0.0,
-    columns: Columns = None,
-    outbox: Outbox = None,
     as_json: Json = False,
 ) -> None:
     """Write one worker's signal to a file, for a link that is not gRPC."""
@@ -143,11 +141,9 @@ def encode(
     from fedshot.system.files import write_private
     from fedshot_worker import Fleet
 
-    spare("table", data, output)
-    spare("plan", plan, output)
-    one = Fleet(
-        data, worker=worker, plan=plan, consent=_consent(max_epsilon, max_delta, columns), outbox=outbox
-    )
+    refuse_overwrite("table", data, output)
+    refuse_overwrite("plan", plan, output)
+    one = Fleet(data, worker=worker, plan=plan, consent=owner.consent(), outbox=owner.outbox)
     signal, stale = one.signal()
     content = signal.frame if raw else signal.to_bytes()
     write_private(output, content)
@@ -167,29 +163,25 @@ def relay(
         list[Path],
         Argument(metavar="FILE...", help="Signal files from `fedshot encode`, or folders of them."),
     ],
-    server: Server = DEFAULT_ADDRESS,
+    connection: WorkerConnection,
     frames: Annotated[
         Path | None,
         Option(
             metavar="PLAN", help="Each FILE, or - for standard input, has lines ID,HEX that answer this plan."
         ),
     ] = None,
-    ca: Ca = None,
-    token_file: TokenFile = None,
-    server_name: ServerName = None,
-    timeout: Timeout = WORKER_SECONDS,
     as_json: Json = False,
 ) -> None:
     """Pass signal files or radio frames to the aggregator, in batches."""
     import fedshot_worker
-    from fedshot.system.files import read_plan
+    from fedshot.protocol.plan import Plan
 
-    target, receipt = endpoint(server, ca, token_file, server_name, timeout), fedshot_worker.Receipt()
+    target, receipt = connection.endpoint(), fedshot_worker.Receipt()
     with progress("Relaying", None) as advance:
         if frames is None:
             receipt = fedshot_worker.relay(fedshot_worker.read_signal_files(files), target, advance=advance)
         else:
-            plan = read_plan(frames)
+            plan = Plan.from_file(frames)
             for path in files:
                 with open(sys.stdin.fileno() if str(path) == "-" else path, "rb") as file:  # noqa: PTH123
                     receipt += fedshot_worker.relay_frames(file, plan, target, advance=advance)
@@ -203,14 +195,6 @@ def _start_lightly() -> None:
     """Before numpy and Arrow load: their thread and memory pools would cost a small worker a fifth more."""
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
-
-
-def _consent(max_epsilon: float | None, max_delta: float, columns: str | None) -> "Consent":
-    from fedshot_worker import Consent
-
-    return Consent(
-        max_epsilon, max_delta, None if columns is None else [c.strip() for c in columns.split(",")]
-    )
 
 
 def _facts(workers: "Fleet") -> dict[str, Any]:

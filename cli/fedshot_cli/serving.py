@@ -12,7 +12,7 @@ from typer import Argument, Option
 from fedshot.errors import InputError
 from fedshot.system.address import DEFAULT_ADDRESS
 from fedshot_cli.options import Json, Settings, StudyFile
-from fedshot_cli.output import note, print_json, show_result, spare
+from fedshot_cli.output import note, print_json, refuse_overwrite, show_result
 
 if TYPE_CHECKING:
     from fedshot_server import ServerCredentials
@@ -101,7 +101,7 @@ def plan(
     from fedshot_worker.fleet import require_only_plan
 
     first = require_only_plan(load_plan(study, parse_settings(settings)))
-    spare("study", study, output)
+    refuse_overwrite("study", study, output)
     output.write_bytes(first.data)
     bits, fingerprint = build_estimator(first).layout.bits, f"{first.fingerprint:016x}"
     if as_json:

@@ -4,11 +4,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from fedshot.api import fit, plan_study
+    from fedshot.api import fit, plan_study, sweep
     from fedshot.errors import FedshotError, InputError
-    from fedshot.models.losses import Loss, register_loss
+    from fedshot.methods import build_estimator
+    from fedshot.models import Loss, register_loss
     from fedshot.results.fit import Fit, UnreliableWarning
-    from fedshot.simulation.budgets import sweep
     from fedshot.study import Study
     from fedshot.study.draft import draft_study
     from fedshot.study.file import load_study, write_study
@@ -18,15 +18,16 @@ _MODULES = {
     "FedshotError": "errors",
     "Fit": "results.fit",
     "InputError": "errors",
-    "Loss": "models.losses",
+    "Loss": "models",
     "Study": "study",
     "UnreliableWarning": "results.fit",
+    "build_estimator": "methods",
     "draft_study": "study.draft",
     "fit": "api",
     "load_study": "study.file",
     "plan_study": "api",
-    "register_loss": "models.losses",
-    "sweep": "simulation.budgets",
+    "register_loss": "models",
+    "sweep": "api",
     "write_study": "study.file",
 }
 __all__ = [
@@ -36,6 +37,7 @@ __all__ = [
     "Loss",
     "Study",
     "UnreliableWarning",
+    "build_estimator",
     "draft_study",
     "fit",
     "load_study",

@@ -1,34 +1,31 @@
 """[analyst] From a formula and a table to a result, in memory."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import msgspec
 
-from fedshot.arrays import Ids
-from fedshot.inference.pooled import pooled_fit
+from fedshot.errors import InputError
+from fedshot.methods import methods_named
 from fedshot.methods.planning import first_plan
-from fedshot.models.rows import Rows
-from fedshot.protocol.driver import rehearse
-from fedshot.protocol.noise import worker_keys
 from fedshot.protocol.plan import Plan
 from fedshot.protocol.reading import WorkerRows, read_rows
-from fedshot.results.decoding import decode_result
 from fedshot.results.fit import Fit
-from fedshot.results.result import Result
+from fedshot.simulation.on_tables import Trial, rehearse_table, sweep_table, with_pooled
 from fedshot.study import Study
 from fedshot.study.draft import draft
 from fedshot.study.file import make_study
-from fedshot.study.formula import parse_model
+from fedshot.study.formula import expand_formula
+from fedshot.system.progress import Advance, ignore_progress
 from fedshot.table import Source
 
 # Called with a description and a total; the context gives a function that takes the steps just done.
-Progress = Callable[[str, int | None], AbstractContextManager[Callable[[int], None]]]
+Progress = Callable[[str, int | None], AbstractContextManager[Advance]]
 
 
-def no_progress(description: str, total: int | None) -> AbstractContextManager[Callable[[int], None]]:
-    return nullcontext(lambda steps: None)
+def no_progress(description: str, total: int | None) -> AbstractContextManager[Advance]:
+    return nullcontext(ignore_progress)
 
 
 def fit(
@@ -49,16 +46,40 @@ def fit(
     with progress("Reading", None):
         plan, workers = prepare(formula, data, keys | {"family": family, "worker_column": worker_column})
     with progress("Encoding", len(workers.ids)) as advance:
-        result = rehearsed(plan, workers.rows, workers.ids, advance)
+        result = rehearse_table(plan, workers.rows, workers.ids, advance)
     return Fit(result, plan, lambda: with_pooled(result, plan, workers.rows), workers.dropped, workers.note)
+
+
+def sweep(
+    formula: str | Study,
+    data: Source,
+    *,
+    budgets: Sequence[int] = (),
+    fleet_sizes: Sequence[int] = (),
+    repeats: int = 5,
+    progress: Progress = no_progress,
+    **keys: Any,
+) -> list[Trial]:
+    """Every budget at every fleet size. A smaller fleet is a random sample of the table's workers."""
+    if min([*budgets, *fleet_sizes, repeats]) < 1:
+        raise InputError("budgets, fleet sizes and repeats must be at least 1")
+    with progress("Reading", None):
+        plan, table = prepare(formula, data, keys | ({"bits": max(budgets)} if budgets else {}))
+    grid = [
+        (size, bits) for size in fleet_sizes or [len(table.ids)] for bits in budgets or (plan.study.bits,)
+    ]
+    with progress("Sweeping", len(grid) * repeats) as advance:
+        return sweep_table(plan, table, grid, repeats, advance)
 
 
 def plan_study(study: Study) -> Plan:
     """The study's first plan. A study that cannot work is refused here."""
-    return first_plan(study, parse_model(study))
+    return first_plan(study, expand_formula(study))
 
 
 def prepare(formula: str | Study, data: Source, keys: dict[str, Any]) -> tuple[Plan, WorkerRows]:
+    if keys.get("method") not in (None, "auto"):
+        methods_named(str(keys["method"]))  # a misspelt one is refused before a large table is read
     if isinstance(formula, Study):
         study = make_study(msgspec.json.decode(msgspec.json.encode(formula)), keys)
     else:
@@ -66,15 +87,3 @@ def prepare(formula: str | Study, data: Source, keys: dict[str, Any]) -> tuple[P
         data = usable.table
     plan = plan_study(study)
     return plan, read_rows(data, plan, study.worker_column)
-
-
-def rehearsed(
-    plan: Plan, rows: Rows, ids: Ids, advance: Callable[[int], None] = lambda workers: None
-) -> Result:
-    return decode_result(rehearse(plan, rows, worker_keys(ids), advance))
-
-
-def with_pooled(result: Result, plan: Plan, rows: Rows) -> Result:
-    """The result beside the fit on all rows in one place."""
-    pooled, errors = map(plan.named, pooled_fit(plan, rows))
-    return msgspec.structs.replace(result, pooled=pooled, pooled_std_error=errors)

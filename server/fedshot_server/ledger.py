@@ -14,6 +14,7 @@ import numpy as np
 from fedshot import limits
 from fedshot.errors import InputError
 from fedshot.methods import build_estimator
+from fedshot.protocol import schedule
 from fedshot.protocol.estimator import Estimator, Wave
 from fedshot.protocol.noise import worker_keys
 from fedshot.protocol.plan import Plan
@@ -130,7 +131,7 @@ class Ledger:
             self._tally_page()
         if self._stage == FROZEN:
             return None
-        return [Wave(e.plan, tally) for e, tally in zip(self.estimators, self._tallies, strict=True)]
+        return [Wave(*pair) for pair in zip(self.estimators, self._tallies, strict=True)]
 
     def close(self) -> None:
         """Each step is committed by itself, so that a restart or another replica can finish the rest."""
@@ -138,10 +139,9 @@ class Ledger:
             self._store.mark_closed()
         if waves := self.waves():
             result = encoded_result(waves)
-            kept = [wave.tally.without_groups().to_bytes() for wave in waves]
             with self._transaction():
                 if self._stage != FROZEN:
-                    self._store.freeze(result, kept, erase=not self.study.keep_signals)
+                    self._store.freeze(result, erase=not self.study.keep_signals)
             self.refresh()
         self._store.scrub()
         self._scrubbed = True
@@ -173,15 +173,14 @@ class Ledger:
 
     def _plan_is_due(self) -> bool:
         quiet = self.quiet.seconds(self.latest.admit)
-        return len(self.estimators) < limits.MAX_PLANS and self.estimators[-1].due(self.counts, quiet)
+        return schedule.is_due(self.estimators[-1], self.counts, quiet)
 
     def _add_next_plan(self) -> None:
         current = self.estimators[-1]
         waves = self.waves()
-        if waves is None or waves[-1].plan is not current.plan:
+        if waves is None or waves[-1].estimator is not current:
             return
-        plan = Plan.from_bytes(current.next_plan(waves).data)
-        build_estimator(plan)  # a plan that cannot be read back must never be stored
+        plan = schedule.next_estimator(waves).plan
         with self._transaction():
             if self.estimators[-1] is current and not self.closed:  # else another replica was first
                 self._store.add_plan(len(waves), plan.data)
@@ -197,7 +196,7 @@ class Ledger:
                     if caught_up := self._catch_up():
                         yield
         except StoreError:
-            self.quiet.stir()
+            self.quiet.restart_timer()
             raise
 
     def _catch_up(self) -> bool:
@@ -233,7 +232,7 @@ class Ledger:
 
     def _count(self, wave: int, signals: int) -> None:
         self.counts[wave] += signals
-        self.quiet.stir()
+        self.quiet.restart_timer()
 
     def _page(self) -> int:
         return max(1, min(PAGE_SIGNALS, PAGE_BYTES // self.estimators[-1].layout.bytes))

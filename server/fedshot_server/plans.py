@@ -8,7 +8,6 @@ from fedshot.errors import InputError
 from fedshot.methods import build_estimator
 from fedshot.protocol.plan import Plan
 from fedshot.study import Study
-from fedshot.system.files import read_plan
 
 
 def load_plan(source: Study | str | Path, overrides: Mapping[str, Any] | None = None) -> Plan:
@@ -20,7 +19,7 @@ def load_plan(source: Study | str | Path, overrides: Mapping[str, Any] | None = 
     if not isinstance(source, Study) and Path(source).suffix == ".json":
         if overrides:
             raise InputError("a plan file is frozen; change the study file instead")
-        plan = read_plan(source)
+        plan = Plan.from_file(source)
         if plan.wave:
             raise InputError(f"{source} is not the first plan of its study")
         build_estimator(plan)

@@ -18,17 +18,17 @@ class Quiet:
         self._crowded = False  # someone waits because the latest plan has been handed out often enough
         self.handed_out = 0
 
-    def stir(self) -> None:
+    def restart_timer(self) -> None:
         """A signal or a plan has arrived, or none could."""
         self._since = self._clock()
 
     def new_plan(self) -> None:
         self._crowded, self.handed_out = False, 0
-        self.stir()
+        self.restart_timer()
 
     def add_waiter(self, turn: float, admit: float) -> None:
         if not self._someone_waits(admit):
-            self.stir()
+            self.restart_timer()
         self._crowded |= turn < admit
         self._latest_turn = max(self._latest_turn, turn)
 

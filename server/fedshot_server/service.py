@@ -11,15 +11,14 @@ from grpc import StatusCode
 
 from fedshot import limits
 from fedshot.protocol.noise import worker_keys
+from fedshot.protocol.schedule import most_answers
 from fedshot.protocol.wire import (
     EXPLANATIONS,
     OUTCOME_NAMES,
     SERVICE,
     Role,
     Signals,
-    has_waves,
     is_valid_id,
-    most_answers,
     payload_bytes,
     split_ids,
     token_claim,
@@ -89,7 +88,7 @@ class Service:
         if request.worker and not is_valid_id(request.worker.encode()):
             raise Refusal.of(pb.BAD_ID)
         ledger = self._ledger
-        if request.worker and has_waves(ledger.latest):
+        if request.worker and ledger.latest.has_waves:
             turn = float(ledger.latest.noise(worker_keys([request.worker.encode()])).turns()[0])
             if not await self._hold_until_admitted(turn):
                 # Back well before its wave can go quiet, and the sooner the nearer its turn is.

@@ -95,4 +95,7 @@ def test_a_split_table_gives_each_worker_the_rows_that_a_fleet_would(tmp_path, w
         assert b"private" not in content
         (tmp_path / "own").write_bytes(content)
         own, expected = read_rows(tmp_path / "own", plan, one_worker=True).rows, whole.rows.select([number])
-        assert (own.x.tolist(), own.y.tolist()) == (expected.x.tolist(), expected.y.tolist())
+        assert (own.x.tolist(), own.columns["response"].tolist()) == (
+            expected.x.tolist(),
+            expected.columns["response"].tolist(),
+        )

@@ -8,12 +8,12 @@ import pytest
 import fedshot_worker
 from calls import drafted, table
 from deployment.wire import TwoWayRecorder, fields, measure, streams
-from fedshot.methods import METHODS
+from fedshot.methods import METHOD_NAMES
 from fedshot_server import Aggregator
 
 IDS = [f"id-{number:05}" for number in range(120)]
 BUDGET = 61  # not a whole number of bytes
-CASES = {method: {"method": method} for method in [*METHODS, "auto"]} | {"private": {"epsilon": 2}}
+CASES = {method: {"method": method} for method in [*METHOD_NAMES, "auto"]} | {"private": {"epsilon": 2}}
 
 
 def record(plan, folder, rows_of):

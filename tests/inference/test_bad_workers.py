@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 from fedshot.methods import build_estimator
-from fedshot.protocol.driver import rehearse, run_waves
+from fedshot.protocol.driver import run_waves
 from fedshot.protocol.estimator import Wave
 from fedshot.protocol.steps import encode_rows, tally_payloads
 from fedshot.results.decoding import decode_result
-from made_up import keys_of, kinds, made_up_plan, made_up_rows, numbers, truth
+from made_up import keys_of, kinds, made_up_plan, made_up_rows, numbers, truth, waves_of
 
 WORKERS = 100_000
 STUDIES = [
@@ -26,23 +26,22 @@ def extreme_codes(estimator, rng, count):
     sizes = estimator.layout.sizes
     codes = rng.choice([0, 0.5, 1], (count, len(sizes)), p=[0.4, 0.2, 0.4]) * (sizes - 1)
     codes = np.where(sizes <= 16, rng.integers(0, sizes, codes.shape), codes).astype(np.int64)
-    return codes[~estimator.impossible(codes)]
+    return codes[~estimator.uplink.impossible(codes)]
 
 
 @pytest.mark.parametrize(("family", "keys"), STUDIES)
 @pytest.mark.parametrize("tries", [12, pytest.param(150, marks=pytest.mark.slow)])
 def test_one_signal_moves_the_estimate_less_than_a_standard_error_or_is_flagged(family, keys, tries):
     rows, rng = made_up_rows(family, WORKERS, 0, d=2), np.random.default_rng(tries)
-    waves = rehearse(made_up_plan(family, WORKERS, d=2, **keys), rows, keys_of(rows))
+    waves = waves_of(made_up_plan(family, WORKERS, d=2, **keys), rows, keys_of(rows))
     clean = decode_result(waves)
     assert clean.reliable
     largest = int(np.argmax([wave.tally.workers for wave in waves]))
-    plan, tally = waves[largest].plan, waves[largest].tally
-    estimator = build_estimator(plan)
+    estimator, tally = waves[largest].estimator, waves[largest].tally
     for codes in extreme_codes(estimator, rng, tries):
         key = rng.integers(0, 2**64, 1, np.uint64)
         waves[largest] = Wave(
-            plan, tally + tally_payloads(estimator, estimator.layout.pack(codes[None]), key)
+            estimator, tally + tally_payloads(estimator, estimator.layout.pack(codes[None]), key)
         )
         result = decode_result(waves)
         moved = np.abs(numbers(result.estimate) - numbers(clean.estimate)) / numbers(clean.std_error)
@@ -57,11 +56,11 @@ def with_random_payloads(plan, rows, bad, seed):
         workers = np.flatnonzero((low <= turns) & (turns < estimator.plan.admit))
         payloads = encode_rows(estimator, rows.select(workers), keys[workers])
         codes = rng.integers(0, estimator.layout.sizes, (len(workers), len(estimator.layout.sizes)))
-        faulty = (workers < bad) & ~estimator.impossible(codes)
+        faulty = (workers < bad) & ~estimator.uplink.impossible(codes)
         payloads[faulty] = estimator.layout.pack(codes[faulty])
         return tally_payloads(estimator, payloads, keys[workers])
 
-    return decode_result(run_waves(plan, collect))
+    return decode_result(run_waves(build_estimator(plan), collect))
 
 
 def errors(family, keys, bad, seeds):

@@ -7,12 +7,12 @@ import statsmodels.api as sm
 import statsmodels.formula.api as smf
 
 import fedshot
-from fedshot.models.rows import Rows
+from fedshot.methods import build_estimator
 from fedshot.protocol.estimator import Wave
 from fedshot.protocol.tally import Tally
 from fedshot.results.decoding import decode_result
 from fedshot.study.file import make_study
-from made_up import FAMILIES, covers, fitted, kinds, made_up_plan, made_up_rows, numbers, truth
+from made_up import FAMILIES, covers, fitted, kinds, made_up_plan, made_up_rows, numbers, rows_of, truth
 
 GLM = {"linear": sm.families.Gaussian(), "logistic": sm.families.Binomial(), "poisson": sm.families.Poisson()}
 SPLITS = [None, "site", "clinic"]  # a fleet, 4 sites and 24 sites
@@ -118,7 +118,7 @@ def test_a_study_without_workers_that_fails_says_what_to_set(table, split, advic
 
 
 def test_no_signals_give_no_estimate():
-    result = decode_result([Wave(made_up_plan("linear", 5000), Tally.empty())])
+    result = decode_result([Wave(build_estimator(made_up_plan("linear", 5000)), Tally.empty())])
     assert (result.estimate, result.reliable, result.workers) == ({}, False, 0)
 
 
@@ -129,7 +129,7 @@ def test_an_answer_outside_the_box_is_named():
 
 def test_clipping_is_named():
     rows = made_up_rows("linear", 2000, 0)
-    wild = Rows(rows.x, rows.y * np.where(np.arange(2000) % 10, 1, 100), rows.counts)
+    wild = rows_of(rows.x, rows.columns["response"] * np.where(np.arange(2000) % 10, 1, 100), rows.counts)
     assert "clipping" in kinds(fitted(made_up_plan("linear", 2000), wild))
 
 
@@ -154,14 +154,23 @@ def test_sites_whose_outcome_is_nearly_separated_are_right_or_say_so(table):
         assert np.abs(gaps).max() < 1 or not result.reliable
 
 
-@pytest.mark.parametrize(("tail", "reliable"), [(1.0, 4), (1.3, 0)])
-def test_counts_with_an_extreme_column_are_right_or_say_so(table, tail, reliable):
+def counts_with_an_extreme_column(table, tail):
+    """Each seed's verdict, and its distance from statsmodels' pooled fit."""
     table["w"] = np.where(np.arange(6000) % 10, 0, np.exp(tail * table.w))
     table["poisson"] = np.random.default_rng(3).poisson(np.exp(0.5 * table.x) * (1 + table.w) ** 0.7)
     pooled = smf.glm("poisson ~ x + w", table, family=GLM["poisson"]).fit(cov_type="HC0")
-    trusted = [
-        r for r in (fit("x + w", table, "poisson", None, seed=seed) for seed in range(5)) if r.reliable
-    ]
-    assert len(trusted) >= reliable
-    for result in trusted:
-        assert (((pd.Series(result.estimate) - pooled.params) / pooled.bse) ** 2).mean() < 1.5**2
+    results = [fit("x + w", table, "poisson", None, seed=seed) for seed in range(5)]
+    gaps = np.array([(pd.Series(result.estimate) - pooled.params) / pooled.bse for result in results])
+    return np.array([result.reliable for result in results]), np.sqrt((gaps**2).mean(axis=1))
+
+
+def test_counts_with_a_long_tailed_column_are_right_and_reliable(table):
+    reliable, distances = counts_with_an_extreme_column(table, tail=1.0)
+    assert reliable.sum() >= 4
+    assert distances[reliable].max() < 1.5
+
+
+def test_counts_that_rest_on_a_few_extreme_rows_are_not_called_reliable(table):
+    reliable, distances = counts_with_an_extreme_column(table, tail=1.3)
+    assert distances.max() > 1, "the table must be hard enough to go wrong"
+    assert not reliable[distances > 1].any()

@@ -5,24 +5,22 @@ import numpy as np
 import pytest
 
 import fedshot
-from fedshot.api import prepare, rehearsed
+from fedshot.api import prepare
 from fedshot.errors import InputError
 from fedshot.inference.pooled import pooled_fit
 from fedshot.methods import build_estimator
 from fedshot.methods.mre_c.constants import Settings
-from fedshot.methods.mre_c.steps import vote
+from fedshot.methods.mre_c.steps import Candidates, vote
 from fedshot.methods.planning import first_plan
-from fedshot.models.rows import Rows
-from fedshot.protocol.driver import rehearse
-from fedshot.protocol.estimator import Wave, with_settings
+from fedshot.protocol.estimator import Wave
 from fedshot.protocol.noise import Noise
 from fedshot.protocol.steps import Fault, encode_rows, find_faults
 from fedshot.results.decoding import decode_result
 from fedshot.simulation import Experiment, SyntheticFleet, simulate
-from fedshot.simulation.passes import send_signals
-from fedshot.uplinks import Quantiser
+from fedshot.simulation.on_tables import rehearse_table
+from fedshot.uplinks.quantiser import Quantiser
 from harness import FLIGHTS
-from made_up import keys_of, kinds, made_up_plan, made_up_rows, numbers, truth
+from made_up import keys_of, kinds, made_up_plan, made_up_rows, numbers, rows_of, simulated, truth, waves_of
 
 
 def error_of(problem, m, n=1, d=2, method="mre-c", instances=12, bits=None, **settings):
@@ -30,12 +28,12 @@ def error_of(problem, m, n=1, d=2, method="mre-c", instances=12, bits=None, **se
 
 
 def result_of(fleet, **keys):
-    return decode_result(send_signals(fleet, fleet.plan(**{"method": "mre-c", **keys})))
+    return decode_result(simulated(fleet, **{"method": "mre-c", **keys}))
 
 
 def fitted(plan, rows):
     """The result, and its largest distance from the pooled fit in its own standard errors."""
-    result = decode_result(rehearse(plan, rows, keys_of(rows)))
+    result = decode_result(waves_of(plan, rows, keys_of(rows)))
     return result, np.abs(
         (numbers(result.estimate) - pooled_fit(plan, rows)[0]) / numbers(result.std_error)
     ).max()
@@ -57,8 +55,10 @@ def test_a_worked_example_through_the_vote_elimination_and_reconstruction():
     expected = {1 / 2: 2, 1 / 4: -1, 1 / 8: -2, 3 / 8: 0.25}
 
     draft = SyntheticFleet("logistic", 100, d=1).plan(method="mre-c", bits=200, box=(-1, 1), refine=False)
-    channel = Quantiser([40], [8.0], [1.0], bounded=True)
-    estimator = build_estimator(with_settings(draft, Settings(3, 3, [0.25, 0.25, 0.5], [1.0] * 3, channel)))
+    channel = Quantiser(widths=[40], scales=[8.0], bounds=[1.0], bounded=True)
+    settings = Settings(grid=3, sub_signals=3, chances=[0.25, 0.25, 0.5], scales=[1.0] * 3)
+    settings = msgspec.to_builtins(settings) | {"channel": msgspec.to_builtins(channel)}
+    estimator = build_estimator(draft.changed(settings=settings))
     # Public noise places a point within its level, so look for workers whose noise suits the example.
     noise = Noise.seeded(0, np.arange(2000, dtype=np.uint64))
     leaves = noise.stream(1).words(3) % 4
@@ -72,9 +72,9 @@ def test_a_worked_example_through_the_vote_elimination_and_reconstruction():
         codes.append(row)
         workers.append(np.flatnonzero(suits)[0])
     codes = estimator.layout.unpack(estimator.layout.pack(np.array(codes)))
-    tally = estimator.tally(codes, noise[np.array(workers)])
+    tally = estimator.statistic.tally(estimator.uplink, codes, Noise(noise.states[workers]))
 
-    field, estimate = estimator.gradient_field(tally), estimator.decode([Wave(estimator.plan, tally)])
+    field, estimate = estimator.gradient_field(tally), estimator.statistic.solve([Wave(estimator, tally)])
     assert dict(zip(field.points[:, 0], field.gradients[:, 0], strict=True)) == pytest.approx(expected)
     assert estimate.point == [3 / 8]
     details = estimate.details
@@ -87,7 +87,8 @@ def test_a_worked_example_through_the_vote_elimination_and_reconstruction():
 
 
 def test_a_tied_vote_goes_to_the_lowest_grid_point():
-    assert vote(np.array([9, 4, 7, 2]), np.array([5.0, 5, 5, 1])) == 4
+    candidates = Candidates(points=np.array([[-0.6], [-0.2], [0.2], [0.6]]), voters=np.array([1.0, 5, 5, 5]))
+    assert candidates.points[vote(candidates)] == [-0.2]
 
 
 @pytest.mark.parametrize("problem", ["ridge", "logistic", "kinked"])
@@ -115,8 +116,8 @@ def test_the_grid_rule_improves_with_m_and_the_refinement_beats_it():
 def test_the_gradient_field_approaches_the_true_one():
     def error(m):
         fleet = SyntheticFleet("ridge", m)
-        (wave,) = send_signals(fleet, fleet.plan(method="mre-c"))
-        field = build_estimator(wave.plan).gradient_field(wave.tally)
+        (wave,) = simulated(fleet, method="mre-c")
+        field = fedshot.build_estimator(wave.plan).gradient_field(wave.tally)
         return np.linalg.norm(field.gradients - 1.1 * (field.points - fleet.minimiser), axis=1).mean()
 
     assert error(500_000) < min(error(5000) / 3, 0.02)
@@ -148,7 +149,7 @@ def test_every_family_matches_the_pooled_fit(family, d, ridge):
 def unlike_workers(counts, slopes):
     rng = np.random.default_rng(0)
     x = np.column_stack([np.ones(counts.sum()), rng.standard_normal(counts.sum())])
-    return Rows(x, np.repeat(slopes, counts) * x[:, 1] + 0.3 * rng.standard_normal(len(x)), counts)
+    return rows_of(x, np.repeat(slopes, counts) * x[:, 1] + 0.3 * rng.standard_normal(len(x)), counts)
 
 
 @pytest.mark.parametrize("declared", [1, 5])
@@ -190,9 +191,9 @@ def test_a_large_penalty_does_not_drown_the_intercept():
 
 def test_rows_sorted_by_their_outcome_bias_nothing():
     rows = made_up_rows("linear", 400, 0, 2, 200)
-    order = np.lexsort((rows.y, np.repeat(np.arange(400), 200)))
+    order = np.lexsort((rows.columns["response"], np.repeat(np.arange(400), 200)))
     plan = made_up_plan("linear", 400, 2, 200, method="mre-c", bits=128)
-    result, distance = fitted(plan, Rows(rows.x[order], rows.y[order], rows.counts))
+    result, distance = fitted(plan, rows_of(rows.x[order], rows.columns["response"][order], rows.counts))
     assert result.details["vote"]["grid_points"] > 1
     assert distance < 3
 
@@ -208,14 +209,14 @@ def test_collinear_terms_are_named():
     rows = made_up_rows("linear", 5000, 0)
     rows.x[:, 2] = rows.x[:, 1]
     result, _ = fitted(made_up_plan("linear", 5000, method="mre-c"), rows)
-    (finding,) = (finding for finding in result.findings if finding.kind == "flat")
-    assert "along x1, x2:" in finding.message
+    (finding,) = (finding for finding in result.findings if finding.kind == "collinear")
+    assert ": x1, x2;" in finding.message
     assert not result.reliable
 
 
 def test_clipping_is_counted():
     rows = made_up_rows("linear", 2000, 0, 2)
-    rows.y[:100] = 1e9
+    rows.columns["response"][:100] = 1e9
     result, _ = fitted(made_up_plan("linear", 2000, 2, method="mre-c"), rows)
     assert [finding.message[:5] for finding in result.findings if finding.kind == "clipping"] == ["5% of"]
     assert not result.reliable
@@ -268,8 +269,8 @@ def test_the_flights_line_is_within_ten_minutes_of_the_pooled_one(worker_column)
     plan, table = prepare("air_time ~ distance", FLIGHTS, keys)
     pooled = pooled_fit(plan, table.rows)[0]
     for seed in range(20):
-        own = first_plan(msgspec.structs.replace(plan.study, seed=seed), plan.model)
-        result = rehearsed(own, table.rows, table.ids)
+        own = first_plan(msgspec.structs.replace(plan.study, seed=seed), plan.formula)
+        result = rehearse_table(own, table.rows, table.ids)
         assert np.abs([[1, 500], [1, 2000]] @ (numbers(result.estimate) - pooled)).max() < 10
         assert result.reliable
 
@@ -319,7 +320,7 @@ def test_the_mean_of_minimisers_is_reliable_only_for_large_workers_that_are_alik
 def test_one_bit_is_set_with_the_papers_probability():
     fleet, copies = SyntheticFleet("ridge", 1, n=20), 40_000
     plan, rows = fleet.plan(method="one-bit", bits=64), fleet.rows(0, 1)
-    own = np.linalg.solve(rows.x.T @ rows.x / 20 + 0.1 * np.eye(2), rows.x.T @ rows.y / 20)
+    own = np.linalg.solve(rows.x.T @ rows.x / 20 + 0.1 * np.eye(2), rows.x.T @ rows.columns["response"] / 20)
     estimator = build_estimator(plan)
     payloads = encode_rows(estimator, rows.select(np.zeros(copies, int)), fleet.keys(0, copies))
     assert estimator.layout.bits == 2

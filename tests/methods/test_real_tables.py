@@ -6,14 +6,13 @@ import numpy as np
 import pytest
 
 from fedshot.methods.planning import first_plan
-from fedshot.protocol.driver import rehearse
 from fedshot.protocol.noise import worker_keys
 from fedshot.protocol.reading import read_rows
 from fedshot.results.decoding import decode_result
 from fedshot.study.draft import draft_study
-from fedshot.study.formula import parse_model
+from fedshot.study.formula import expand_formula
 from harness import shared
-from made_up import kinds, numbers, replaced
+from made_up import kinds, numbers, replaced, waves_of
 
 FLEETS = ["aircraft_delay", "cps_wage", "german_doctor_visits", "flights_cancelled", "diamonds_price"]
 SITES = [("county_murders", "statefips"), ("flights_cancelled", "origin")]
@@ -31,11 +30,11 @@ def rehearsals(name, seeds, worker_column=None, bits_each=None):
     worker_column, pooled = worker_column or case["worker_column"], case["fit"]
     bits = bits_each and bits_each * case["n_coefficients"]
     study = draft_study(path, case["formula"], family=case["family"], worker_column=worker_column, bits=bits)
-    model = parse_model(study)
-    table = read_rows(path, first_plan(study, model), worker_column)
+    formula = expand_formula(study)
+    table = read_rows(path, first_plan(study, formula), worker_column)
     keys = worker_keys(table.ids)
-    plans = (first_plan(replaced(study, seed=seed), model) for seed in range(seeds))
-    results = [decode_result(rehearse(plan, table.rows, keys)) for plan in plans]
+    plans = (first_plan(replaced(study, seed=seed), formula) for seed in range(seeds))
+    results = [decode_result(waves_of(plan, table.rows, keys)) for plan in plans]
     assert list(results[0].estimate) == pooled["names"]
     errors = np.array(pooled["se_hc0" if study.has_sites else "se_robust"])
     gaps = np.array([numbers(result.estimate) - pooled["estimates"] for result in results])

@@ -6,9 +6,8 @@ import statsmodels.formula.api as smf
 import fedshot
 from fedshot.errors import InputError
 from fedshot.inference.pooled import pooled_fit
-from fedshot.methods.forms.monomials import Monomials
-from fedshot.models.rows import Rows
-from made_up import distance, fitted, kinds, made_up_plan, made_up_rows, numbers
+from fedshot.methods.polynomials import Monomials
+from made_up import covers, distance, fitted, kinds, made_up_plan, made_up_rows, numbers, rows_of, truth
 
 
 @pytest.mark.parametrize(
@@ -41,7 +40,7 @@ def test_workers_count_by_their_rows():
     counts = np.random.default_rng(0).integers(1, 30, 400)
     rows = made_up_rows("linear", int(counts.sum()), seed=2)
     # Large workers differ, so a fit that weighed workers equally would land elsewhere.
-    rows = Rows(rows.x, rows.y + np.repeat(counts > 15, counts), counts)
+    rows = rows_of(rows.x, rows.columns["response"] + np.repeat(counts > 15, counts), counts)
     plan = made_up_plan("linear", 400, method="surrogate", mean_rows=15, max_rows=29, ridge=0.2)
     assert distance(fitted(plan, rows), plan, rows) < 0.02
 
@@ -67,15 +66,25 @@ def test_sites_match_least_squares_to_six_digits_on_raw_years_and_incomes():
 def test_wide_sites_whose_fits_differ_call_their_errors_approximate():
     plan, rows = made_up_plan("linear", 4, d=30, n=500), made_up_rows("linear", 4, seed=5, d=30, n=500)
     assert "approximate-errors" not in kinds(fitted(plan, rows), fatal=False)
-    apart = Rows(rows.x, rows.y + np.repeat([0, 2, -2, 1], 500), rows.counts)
+    apart = rows_of(rows.x, rows.columns["response"] + np.repeat([0, 2, -2, 1], 500), rows.counts)
     result = fitted(plan, apart)
     assert "approximate-errors" in kinds(result, fatal=False)
     assert numbers(result.std_error) == pytest.approx(pooled_fit(plan, apart)[1], rel=0.15)
 
 
-def test_a_coarse_budget_is_named():
-    plan = made_up_plan("linear", 2000, n=50, method="surrogate", bits=24)
-    assert "coarse" in kinds(fitted(plan, made_up_rows("linear", 2000, seed=6, n=50)))
+def test_a_coarse_budget_widens_a_fleets_intervals_and_says_by_how_much():
+    plan = made_up_plan("linear", 400, n=50, method="surrogate", bits=24)
+    results = [fitted(plan, made_up_rows("linear", 400, seed, n=50), seed) for seed in range(100)]
+    assert all(result.reliable and "coarse" in kinds(result, fatal=False) for result in results)
+    assert np.mean([covers(result, truth(3)) for result in results]) > 0.92
+    ratios = numbers(results[0].std_error) / pooled_fit(plan, made_up_rows("linear", 400, 0, n=50))[1]
+    assert results[0].widening == pytest.approx(ratios.mean(), rel=0.15)
+    assert results[0].widening > 2
+
+
+def test_a_coarse_budget_is_fatal_for_sites_whose_scores_are_rounded_too():
+    plan = made_up_plan("linear", 5, n=5000, method="surrogate", bits=240)
+    assert "coarse" in kinds(fitted(plan, made_up_rows("linear", 5, seed=6, n=5000)))
 
 
 def test_a_polynomial_too_low_for_the_loss_is_named():
@@ -116,6 +125,8 @@ def test_moments_give_the_polynomial_and_its_derivatives():
             u @ point, np.polynomial.polynomial.polyder(weights, order), False
         )
 
-    assert polynomial @ monomials.values(point) == pytest.approx(by_row(0).sum())
-    assert polynomial @ monomials.gradients(point) == pytest.approx(by_row(1) @ u)
-    assert monomials.curvatures(polynomial[None], point)[0] == pytest.approx((u.T * by_row(2)) @ u)
+    at_point = monomials.derivatives(polynomial[None], point)
+    assert at_point.value[0] == pytest.approx(by_row(0).sum())
+    assert at_point.gradient[0] == pytest.approx(by_row(1) @ u)
+    assert at_point.curvature[0] == pytest.approx((u.T * by_row(2)) @ u)
+    assert monomials.gradients(point[None])[0] @ polynomial == pytest.approx(at_point.gradient[0])

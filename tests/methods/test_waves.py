@@ -9,12 +9,22 @@ from fedshot import limits
 from fedshot.errors import InputError
 from fedshot.inference.pooled import pooled_fit
 from fedshot.methods import build_estimator
-from fedshot.protocol.driver import rehearse
 from fedshot.protocol.estimator import Wave
-from fedshot.protocol.steps import encode_rows, tally_payloads
+from fedshot.protocol.schedule import is_due, next_estimator
 from fedshot.protocol.tally import Tally
 from fedshot.results.decoding import decode_result
-from made_up import FAMILIES, distance, fitted, keys_of, kinds, made_up_plan, made_up_rows, numbers
+from made_up import (
+    FAMILIES,
+    answered,
+    distance,
+    fitted,
+    keys_of,
+    kinds,
+    made_up_plan,
+    made_up_rows,
+    numbers,
+    waves_of,
+)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -52,35 +62,40 @@ def published(waves):
 def test_each_published_centre_rests_on_at_least_five_new_workers(workers, n):
     for seed in range(5):
         rows = made_up_rows("poisson", workers, seed, n=n)
-        waves = rehearse(made_up_plan("poisson", workers, n=n, method="waves"), rows, keys_of(rows, seed))
+        waves = waves_of(made_up_plan("poisson", workers, n=n, method="waves"), rows, keys_of(rows, seed))
         assert len(published(waves)) > 1
         assert np.diff(published(waves), prepend=0).min() >= 5
 
 
 def test_sites_may_be_taken_in_turn():
     rows = made_up_rows("poisson", 8, 3, n=100)
-    waves = rehearse(made_up_plan("poisson", 8, n=100, method="waves", in_turn=True), rows, keys_of(rows))
+    waves = waves_of(made_up_plan("poisson", 8, n=100, method="waves", in_turn=True), rows, keys_of(rows))
     assert np.diff(published(waves), prepend=0).min() == 1
 
 
-def answer(plan, rows, keys, workers):
-    estimator = build_estimator(plan)
-    return tally_payloads(
-        estimator, encode_rows(estimator, rows.select(workers), keys[workers]), keys[workers]
-    )
+def answer(estimator, rows, keys, workers):
+    return answered(estimator, rows.select(workers), keys[workers]).tally
+
+
+def until_all_are_admitted(plan):
+    """Plans that nobody answers."""
+    waves = [Wave(build_estimator(plan), Tally.empty())]
+    while waves[-1].plan.admit < 1:
+        waves.append(Wave(next_estimator(waves), Tally.empty()))
+    return waves
 
 
 def test_late_signals_count_with_the_plan_that_they_answer():
     plan, rows = made_up_plan("logistic", 8000, method="waves"), made_up_rows("logistic", 8000, 4)
     keys, sent, waves, late = keys_of(rows), np.zeros(8000, bool), [], []
     while not sent.all():
-        plan = build_estimator(plan).next_plan(waves) if waves else plan
-        admitted = np.flatnonzero(plan.admits(keys) & ~sent)
+        estimator = next_estimator(waves) if waves else build_estimator(plan)
+        admitted = np.flatnonzero(estimator.plan.admits(keys) & ~sent)
         sent[admitted] = True
-        waves.append(Wave(plan, answer(plan, rows, keys, admitted[::2])))
-        late.append(answer(plan, rows, keys, admitted[1::2]))
+        waves.append(Wave(estimator, answer(estimator, rows, keys, admitted[::2])))
+        late.append(answer(estimator, rows, keys, admitted[1::2]))
     result = decode_result(
-        [Wave(wave.plan, wave.tally + more) for wave, more in zip(waves, late, strict=True)]
+        [Wave(wave.estimator, wave.tally + more) for wave, more in zip(waves, late, strict=True)]
     )
     assert result.workers == 8000
     assert result.reliable
@@ -89,14 +104,12 @@ def test_late_signals_count_with_the_plan_that_they_answer():
 
 def trickle(plan, rows, order):
     """Workers come so slowly that every plan has been published before most of them ask."""
-    keys, waves = keys_of(rows), [Wave(plan, Tally.empty())]
-    while waves[-1].plan.admit < 1:
-        waves.append(Wave(build_estimator(waves[-1].plan).next_plan(waves), Tally.empty()))
+    keys, waves = keys_of(rows), until_all_are_admitted(plan)
     for workers in np.array_split(order, 400):
-        waves[-1] = Wave(waves[-1].plan, waves[-1].tally + answer(waves[-1].plan, rows, keys, workers))
-        estimator = build_estimator(waves[-1].plan)
-        if estimator.due([wave.tally.workers for wave in waves], 0):
-            waves.append(Wave(estimator.next_plan(waves), Tally.empty()))
+        estimator = waves[-1].estimator
+        waves[-1] = Wave(estimator, waves[-1].tally + answer(estimator, rows, keys, workers))
+        if is_due(estimator, [wave.workers for wave in waves], 0):
+            waves.append(Wave(next_estimator(waves), Tally.empty()))
     return decode_result(waves)
 
 
@@ -111,7 +124,7 @@ def test_a_slow_fleet_that_never_waits_is_still_recentred(family, sort):
 
 def test_a_fleet_that_all_answers_the_first_centre_is_not_called_reliable():
     plan, rows = made_up_plan("poisson", 20_000, method="waves"), made_up_rows("poisson", 20_000, 6)
-    result = decode_result([Wave(plan, answer(plan, rows, keys_of(rows), np.arange(20_000)))])
+    result = decode_result([answered(build_estimator(plan), rows, keys_of(rows))])
     assert distance(result, plan, rows) > 1.5
     assert "no-convergence" in kinds(result)
 
@@ -119,16 +132,14 @@ def test_a_fleet_that_all_answers_the_first_centre_is_not_called_reliable():
 def test_a_wave_ends_only_after_a_quiet_spell():
     estimator = build_estimator(made_up_plan("logistic", 100_000, method="waves", patience=2))
     expected = round(estimator.plan.admit * 100_000)
-    assert not estimator.due([10 * expected], 0)
-    assert estimator.due([expected], 0.3)
-    assert not estimator.due([expected // 2], 1.9)
-    assert estimator.due([0], 2)
+    assert not is_due(estimator, [10 * expected], 0)
+    assert is_due(estimator, [expected], 0.3)
+    assert not is_due(estimator, [expected // 2], 1.9)
+    assert is_due(estimator, [0], 2)
 
 
 def test_the_largest_fleet_leaves_plans_to_spare():
-    waves = [Wave(made_up_plan("logistic", limits.MAX_WORKERS, method="waves"), Tally.empty())]
-    while waves[-1].plan.admit < 1:
-        waves.append(Wave(build_estimator(waves[-1].plan).next_plan(waves), Tally.empty()))
+    waves = until_all_are_admitted(made_up_plan("logistic", limits.MAX_WORKERS, method="waves"))
     assert len(waves) < limits.MAX_PLANS / 4
 
 

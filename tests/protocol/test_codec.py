@@ -6,8 +6,9 @@ import pytest
 from fedshot.errors import FedshotError
 from fedshot.protocol.bits import Layout
 from fedshot.protocol.noise import Noise, worker_keys
-from fedshot.protocol.tally import Tally
-from fedshot.uplinks import Quantiser
+from fedshot.protocol.tally import FixedPoint, Tally
+from fedshot.uplinks.quantiser import Quantiser
+from made_up import contents
 
 seeds = pytest.mark.parametrize("seed", range(20))
 
@@ -59,23 +60,23 @@ def test_a_quantiser_is_unbiased_with_the_stated_variance(seed):
     rng, draws = np.random.default_rng(seed), 20_000
     scales = np.exp(rng.normal(0, 2, rng.integers(1, 12)))
     bits = 3 + len(scales) + int(rng.integers(0, 4 * len(scales)))
-    quantiser = Quantiser.fitted(scales, bits, 0.5, 50, 3)
+    quantiser = Quantiser.within(bits, scales, smallest=0.5, largest=50, bounded=False)
     assert Layout(quantiser.sizes).bits == bits
     value = scales * rng.uniform(-1, 1, len(scales)) * rng.choice([0, 0.01, 1, 50])
     codes = quantiser.encode(np.tile(value, (draws, 1)), noise(draws, seed))
-    received, step = quantiser.decode(codes, noise(draws, seed)), quantiser.steps(codes)[0]
-    errors = (received.values - value) / step
+    step = quantiser.bound(codes)[0] * np.sqrt(12 * quantiser.variances)
+    errors = (quantiser.decode(codes, noise(draws, seed)) - value) / step
     assert np.abs(errors).max() <= 0.5 + 1e-9
     assert np.abs(errors.mean(axis=0)).max() < 4.5 / np.sqrt(12 * draws)
     assert errors.var(axis=0) == pytest.approx(1 / 12, rel=0.05)
-    assert not received.clipped.any()
+    assert not quantiser.clipped(codes).any()
 
 
-def test_a_vector_past_the_last_reach_is_counted_and_keeps_its_direction():
-    quantiser = Quantiser([16, 16], [1.0, 1.0], [1.0, 4.0])
-    received = quantiser.decode(quantiser.encode(np.array([[40.0, -10], [4, -1]]), noise(2)), noise(2))
-    assert received.clipped.tolist() == [1, 0]
-    assert received.values == pytest.approx(np.array([[4, -1], [4, -1]]), abs=1e-3)
+def test_a_vector_past_the_last_bound_is_counted_and_keeps_its_direction():
+    quantiser = Quantiser(widths=[16, 16], scales=[1.0, 1.0], bounds=[1.0, 4.0])
+    codes = quantiser.encode(np.array([[40.0, -10], [4, -1]]), noise(2))
+    assert quantiser.clipped(codes).tolist() == [1, 0]
+    assert quantiser.decode(codes, noise(2)) == pytest.approx(np.array([[4, -1], [4, -1]]), abs=1e-3)
 
 
 @seeds
@@ -92,10 +93,15 @@ def test_a_tally_holds_exact_sums_however_it_is_split(seed):
         expected[key] = expected.get(key, 0) + row
 
     parts = np.split(rng.permutation(count), np.sort(rng.choice(range(1, count), 3, replace=False)))
-    tally = Tally.merge(Tally.of(len(part), groups[part], values[part], cells[part]) for part in parts)
-    assert tally == Tally.of(count, groups, values, cells)
+
+    def tally_of(part):
+        table = FixedPoint(high=values[part] >> 32, low=values[part] & (2**32 - 1))
+        return Tally.of(len(part), groups[part], {"values": table}, cells[part])
+
+    tally = Tally.merge(map(tally_of, parts))
+    assert contents(tally) == contents(tally_of(np.arange(count)))
     assert list(zip(tally.cells, tally.groups, strict=True)) == sorted(expected)
-    sums = tally.high.astype(object) * 2**32 + tally.low.astype(object)
+    sums = tally.tables["values"].high.astype(object) * 2**32 + tally.tables["values"].low.astype(object)
     assert sums.tolist() == [expected[key].tolist() for key in sorted(expected)]
 
 

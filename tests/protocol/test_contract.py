@@ -1,150 +1,241 @@
-"""What every method promises, whatever it computes."""
+"""What every method promises, with every family and uplink, whatever it computes.
+
+The cases come from the tables of families, methods and uplinks, so a new line in one of them is tested here.
+"""
 
 import functools
+from itertools import product
+from typing import NamedTuple
 
-import msgspec
 import numpy as np
 import pytest
 
+from fedshot import models
 from fedshot.errors import InputError
-from fedshot.methods import METHODS, build_estimator
-from fedshot.models.rows import Rows
-from fedshot.protocol.driver import rehearse
+from fedshot.inference.pooled import pooled_fit
+from fedshot.methods import METHOD_NAMES, METHODS, build_estimator
 from fedshot.protocol.estimator import Wave
+from fedshot.protocol.noise import Noise
 from fedshot.protocol.plan import Plan
 from fedshot.protocol.steps import encode_rows, find_faults, tally_payloads
 from fedshot.protocol.tally import Tally
 from fedshot.results.decoding import decode_result
 from fedshot.simulation import SyntheticFleet
-from fedshot.simulation.passes import send_signals
+from fedshot.uplinks import UPLINKS, Quantised
 from fedshot_server import Aggregator
 from fedshot_worker import Fleet
+from made_up import (
+    FAMILIES,
+    answered,
+    contents,
+    keys_of,
+    kinds,
+    made_up_plan,
+    made_up_rows,
+    numbers,
+    rows_of,
+    simulated,
+    waves_of,
+)
 
-FLEETS = {
-    "one-row": SyntheticFleet("ridge", 3000),
-    "few-rows": SyntheticFleet("logistic", 600, n=5, d=3, seed=1),
-    "many-rows": SyntheticFleet("poisson", 150, n=200),
-    "sites": SyntheticFleet("huber", 30, n=100),
+D = 2
+# (workers, rows each), and the keys of the study that ask for the uplink. Privacy takes many workers.
+SHAPES = {"one-row": (3000, 1), "few-rows": (600, 5), "many-rows": (150, 300), "sites": (30, 1000)}
+STUDIES = {
+    None: (SHAPES, {}),
+    "epsilon": ({"one-row": (40_000, 1), "many-rows": (3000, 60)}, {"epsilon": 6.0}),
 }
-BITS = 400
 
-every_method = pytest.mark.parametrize("method", METHODS)
-every_fleet = pytest.mark.parametrize("fleet", FLEETS.values(), ids=FLEETS)
+
+class Case(NamedTuple):
+    method: str
+    family: str
+    uplink: str | None
+    shape: str
+
+    def __str__(self):
+        return "-".join(filter(None, self))
+
+    @property
+    def size(self):
+        return STUDIES[self.uplink][0][self.shape]
+
+    def plan(self, **keys):
+        workers, n = self.size
+        return made_up_plan(self.family, workers, D, n, method=self.method, **STUDIES[self.uplink][1] | keys)
+
+    def rows(self):
+        workers, n = self.size
+        return made_up_rows(self.family, workers, 0, D, n)
+
+
+CASES = [
+    Case(method, family, uplink, shape)
+    for method, family, uplink in product(METHOD_NAMES, FAMILIES, [None, *UPLINKS])
+    for shape in STUDIES[uplink][0]
+]
+
+
+def parts_of(case):
+    estimator = build_estimator(case.plan())
+    return estimator.method, type(estimator.uplink)
 
 
 @functools.cache
-def study_of(method, fleet):
-    return send_signals(fleet, fleet.plan(method=method, bits=BITS, patience=0.3))
+def waves_in(case):
+    rows = case.rows()
+    return waves_of(case.plan(), rows, keys_of(rows))
 
 
-def signals_of(method, fleet):
-    """The whole fleet's answers to the study's last plan."""
-    estimator, keys = build_estimator(study_of(method, fleet)[-1].plan), fleet.keys(0, fleet.m)
-    return estimator, encode_rows(estimator, fleet.rows(0, fleet.m), keys), keys
+def signals_of(case, workers=300):
+    """Some workers' answers to the study's last plan."""
+    estimator, rows = waves_in(case)[-1].estimator, case.rows().span(0, workers)
+    return estimator, rows, keys_of(rows)
 
 
-@every_method
-@every_fleet
-def test_every_worker_sends_one_valid_signal_within_the_budget(method, fleet):
-    estimator, payloads, _ = signals_of(method, fleet)
-    assert not np.unpackbits(payloads, axis=1)[:, BITS:].any()
-    assert payloads.shape[1] <= BITS // 8
+def seeded(keys):
+    return Noise.seeded(1, keys)
+
+
+every_case = pytest.mark.parametrize("case", CASES, ids=str)
+# For what does not depend on the loss: one case for each row of the table under each uplink.
+every_combination = pytest.mark.parametrize(
+    "case", {parts_of(case): case for case in CASES}.values(), ids=str
+)
+
+
+def test_the_cases_reach_every_family_method_and_uplink():
+    built_in = {
+        name for name, model in models.FAMILIES.items() if model.__module__.startswith(models.__name__)
+    }
+    assert set(FAMILIES) == built_in
+    methods, uplinks = zip(*map(parts_of, CASES), strict=True)
+    assert set(methods) == set(METHODS)
+    assert set(uplinks) == {Quantised, *UPLINKS.values()}
+
+
+@every_case
+def test_every_worker_sends_one_valid_signal_within_the_budget(case):
+    estimator, rows, keys = signals_of(case)
+    payloads, budget = encode_rows(estimator, rows, keys), estimator.plan.bits
+    assert not np.unpackbits(payloads, axis=1)[:, budget:].any()
+    assert payloads.shape[1] <= -(-budget // 8)
     assert not find_faults(estimator, payloads).any()
-    assert sum(wave.tally.workers for wave in study_of(method, fleet)) == fleet.m
+    assert sum(wave.workers for wave in waves_in(case)) == case.size[0]
 
 
-@every_method
-def test_a_budget_is_kept_or_refused_with_the_smallest_that_works(method):
-    fleet = FLEETS["one-row"]
-    with pytest.raises(InputError, match="smallest that works") as refusal:
-        fleet.plan(method=method, bits=1)
-    smallest = int(str(refusal.value).split("smallest that works is ")[1].split()[0].rstrip(";,"))
-    for bits in (*range(smallest, smallest + 12), 63, 64, 65, 1000):
-        result = decode_result(send_signals(fleet, fleet.plan(method=method, bits=bits)))
-        assert result.max_payload_bits <= bits
-        assert np.isfinite(list(result.estimate.values())).all()
+@every_case
+def test_the_estimate_is_within_its_own_errors_of_the_pooled_fit(case):
+    """Two kinds of case are known to be weak. They must say so, and must still be near."""
+    result, (pooled, pooled_errors) = decode_result(waves_in(case)), pooled_fit(case.plan(), case.rows())
+    gaps, errors = np.abs(numbers(result.estimate) - pooled), numbers(result.std_error)
+    if "local-bias" in kinds(result):  # a mean of fits on n rows, each clipped to the box
+        assert case.method in ("average", "one-bit")
+        assert (gaps < 3.5 * errors + 0.7 / case.size[1] ** 0.5).all()
+    elif case[:3] == (
+        "surrogate",
+        "poisson",
+        "epsilon",
+    ):  # an exponential needs a high degree, which is noisy
+        assert not result.reliable
+        assert (gaps < 0.1).all()
+    else:
+        assert result.reliable, result.findings
+        assert (gaps < 3.5 * errors).all()
+        assert (errors > 0.7 * pooled_errors).all()
+        assert result.widening == pytest.approx(np.sqrt(np.mean((errors / pooled_errors) ** 2)), rel=0.5)
+        assert result.widening > 1.1 or (gaps < pooled_errors).all()
 
 
-@every_method
-@every_fleet
-def test_a_worker_alone_sends_the_same_bytes_as_in_a_batch(method, fleet):
-    estimator, _, keys = signals_of(method, fleet)
-    whole = fleet.rows(0, 30)
-    counts = np.random.default_rng(0).choice([1, (fleet.n + 1) // 2, fleet.n], 30)
-    kept = (np.arange(fleet.n) < counts[:, None]).ravel()
-    rows = Rows(whole.x[kept], whole.y[kept], counts)
-    together = encode_rows(estimator, rows, keys[:30])
-    for worker in range(30):
-        alone = encode_rows(estimator, rows.select(np.array([worker])), keys[[worker]])
+@every_case
+def test_a_worker_alone_sends_the_same_bytes_as_in_a_batch(case):
+    estimator, whole, keys = signals_of(case, workers=12)
+    n = case.size[1]
+    counts = np.random.default_rng(0).choice([1, (n + 1) // 2, n], 12)
+    kept = (np.arange(n) < counts[:, None]).ravel()
+    rows = rows_of(whole.x[kept], whole.columns["response"][kept], counts)
+    together = encode_rows(estimator, rows, keys, seeded)
+    for worker in range(12):
+        alone = encode_rows(estimator, rows.select(np.array([worker])), keys[[worker]], seeded)
         assert alone.tobytes() == together[worker].tobytes()
 
 
-@every_method
-@every_fleet
-def test_order_and_merging_change_nothing(method, fleet):
-    estimator, payloads, keys = signals_of(method, fleet)
-    whole, rng = tally_payloads(estimator, payloads, keys), np.random.default_rng(1)
-    parts = np.split(rng.permutation(fleet.m), [1, 2, 9, fleet.m // 2])
+@every_combination
+def test_a_budget_is_kept_or_refused_with_the_smallest_that_works(case):
+    def smallest_budget():
+        try:
+            return case.plan(bits=1).bits
+        except InputError as refusal:
+            return int(str(refusal).split("smallest that works is ")[1])
+
+    smallest, rows = smallest_budget(), case.rows().span(0, 400)
+    if smallest > 1:
+        with pytest.raises(InputError, match=f"smallest that works is {smallest}"):
+            case.plan(bits=smallest - 1)
+    for bits in smallest + np.array([0, 1, 2, 3, 5, 8, 11, 60, 1000]):
+        result = decode_result(waves_of(case.plan(bits=int(bits)), rows, keys_of(rows)))
+        assert result.max_payload_bits <= bits
+        assert np.isfinite(numbers(result.estimate)).all()
+
+
+@every_combination
+def test_order_and_merging_change_nothing(case):
+    estimator, rows, keys = signals_of(case)
+    payloads = encode_rows(estimator, rows, keys)
+    whole = tally_payloads(estimator, payloads, keys)
+    parts = np.split(np.random.default_rng(1).permutation(len(keys)), [1, 2, 9, len(keys) // 2])
     tallies = [tally_payloads(estimator, payloads[part], keys[part]) for part in parts]
-    earlier = study_of(method, fleet)[:-1]
-    for merged in Tally.merge(tallies), sum(tallies[::-1], Tally.empty()), Tally.from_bytes(whole.to_bytes()):
-        assert merged == whole
-        results = [decode_result([*earlier, Wave(estimator.plan, tally)]) for tally in (merged, whole)]
+    for merged in Tally.merge(tallies), sum(tallies[::-1], Tally.empty()):
+        assert contents(merged) == contents(whole)
+        results = [decode_result([*waves_in(case)[:-1], Wave(estimator, tally)]) for tally in (merged, whole)]
         assert results[0] == results[1]
 
 
-@every_method
+@every_combination
 @pytest.mark.parametrize("workers", [1, 2, 5])
-def test_a_few_signals_give_a_finite_result_that_is_not_called_reliable(method, workers):
-    fleet = FLEETS["few-rows"]
-    estimator = build_estimator(fleet.plan(method=method, bits=BITS))
-    keys = fleet.keys(0, workers)
-    tally = tally_payloads(estimator, encode_rows(estimator, fleet.rows(0, workers), keys), keys)
-    result = decode_result([Wave(estimator.plan, tally)])
-    assert np.isfinite(list(result.estimate.values())).all()
-    assert not result.reliable
+def test_a_few_rows_give_a_finite_result_that_is_not_called_reliable(case, workers):
+    rows = made_up_rows(case.family, workers, 0, D)
+    result = decode_result([answered(build_estimator(case.plan()), rows, keys_of(rows))])
+    assert np.isfinite([*result.estimate.values(), *(result.std_error or {}).values()]).all()
+    assert "too-few-signals" in kinds(result)
 
 
-@every_method
-@every_fleet
-def test_a_reliable_result_is_near_the_minimiser(method, fleet):
-    result = decode_result(study_of(method, fleet))
-    errors = np.abs(list(result.estimate.values()) - fleet.minimiser)
-    assert result.reliable or method in ("average", "one-bit") or fleet.n > 1
-    assert (errors < 4 * np.array(list(result.std_error.values()))).all() or not result.reliable
-
-
-@every_method
-def test_a_plan_with_other_settings_is_refused(method):
-    plan = FLEETS["one-row"].plan(method=method, bits=BITS)
-    wider = SyntheticFleet("ridge", 3000, d=3).plan(method=method, bits=BITS)
+@every_combination
+def test_a_plan_with_other_settings_is_refused(case):
+    plan, (workers, n) = case.plan(), case.size
+    wider = made_up_plan(case.family, workers, D + 1, n, method=case.method, **STUDIES[case.uplink][1])
     for settings in ({}, {**plan.settings, "surprise": 1}, wider.settings):
         with pytest.raises(InputError, match="not a valid plan"):
-            build_estimator(Plan.from_bytes(msgspec.structs.replace(plan, settings=settings).data))
+            build_estimator(Plan.from_bytes(plan.changed(settings=settings).data))
 
 
-@every_method
-@every_fleet
-def test_the_simulator_and_a_rehearsal_agree(method, fleet):
-    waves = study_of(method, fleet)
-    rehearsed = rehearse(waves[0].plan, fleet.rows(0, fleet.m), fleet.keys(0, fleet.m))
-    assert [wave.tally for wave in rehearsed] == [wave.tally for wave in waves]
+@pytest.mark.parametrize("method", METHOD_NAMES)
+@pytest.mark.parametrize("shape", SHAPES)
+def test_synthetic_workers_and_a_table_of_their_rows_agree(method, shape):
+    fleet = SyntheticFleet("logistic", *SHAPES[shape])
+    waves = simulated(fleet, method=method)
+    from_table = waves_of(waves[0].plan, fleet.rows(0, fleet.m), fleet.keys(0, fleet.m))
+    assert [contents(wave.tally) for wave in from_table] == [contents(wave.tally) for wave in waves]
 
 
-@every_method
+@pytest.mark.parametrize("method", METHOD_NAMES)
 def test_the_grpc_path_and_the_simulator_agree(method, tmp_path):
-    fleet = FLEETS["few-rows"]
-    waves, rows = study_of(method, fleet), fleet.rows(0, fleet.m)
+    fleet = SyntheticFleet("logistic", 600, n=5, d=3, seed=1)
+    waves, rows = simulated(fleet, method=method, bits=400, patience=0.3), fleet.rows(0, fleet.m)
     ids = np.repeat(fleet.ids(0, fleet.m), fleet.n).astype(str)
-    table = {"id": ids, "y": rows.y, **dict(zip(fleet.model.names, rows.x.T, strict=True))}
+    table = {
+        "id": ids,
+        "y": rows.columns["response"],
+        **dict(zip(fleet.formula.names, rows.x.T, strict=True)),
+    }
     with Aggregator(waves[0].plan, tmp_path / "state.db", "127.0.0.1:0") as aggregator:
         Fleet(table, aggregator.address, worker_column="id").send(processes=1).raise_if_refused()
         served = aggregator.result()
-    simulated = decode_result(waves)
+    expected = decode_result(waves)
     assert served.workers == fleet.m
     if len(waves) == 1:
-        assert served.estimate == simulated.estimate
-        assert served.std_error == simulated.std_error
+        assert served.estimate == expected.estimate
+        assert served.std_error == expected.std_error
     else:  # which wave a worker answers depends on when it asks
-        for name, value in simulated.estimate.items():
-            assert served.estimate[name] == pytest.approx(value, abs=0.5 * simulated.std_error[name])
+        for name, value in expected.estimate.items():
+            assert served.estimate[name] == pytest.approx(value, abs=0.5 * expected.std_error[name])

@@ -32,18 +32,18 @@ from calls import (
 from fedshot import limits
 from fedshot.errors import FedshotError
 from fedshot.methods import build_estimator
-from fedshot.protocol.driver import rehearse
 from fedshot.protocol.noise import worker_keys
 from fedshot.protocol.plan import Plan
 from fedshot.protocol.reading import read_rows
 from fedshot.protocol.wire import join_ids
 from fedshot.study.draft import draft_study
 from fedshot.study.file import write_study
-from fedshot.uplinks import Sampler
+from fedshot.uplinks.sampler import Sampler
 from fedshot.v1 import fedshot_pb2 as pb
 from fedshot_worker import Client, Fleet, Signal
 from fedshot_worker.single import within_budget
 from harness import start, unavailable
+from made_up import plain_codes, waves_of
 
 VECTORS = json.loads((FIXTURES / "vectors.json").read_text())
 
@@ -96,9 +96,9 @@ def test_the_documented_forms_are_the_real_ones(keys):
     first = drafted(columns, **keys)
     found = read_rows(columns, first)
     noise_keys = worker_keys(found.ids)
-    plan = rehearse(first, found.rows, noise_keys)[-1].plan
-    estimator, (_, batch) = build_estimator(plan), next(found.rows.batches(50))
-    codes = estimator.encode(plan.frame.objectives(batch), plan.noise(noise_keys[:50]))
+    plan = waves_of(first, found.rows, noise_keys)[-1].plan
+    estimator, (_, batch) = build_estimator(plan), next(found.rows.batches(np.arange(50), 50))
+    codes = plain_codes(estimator, batch, noise_keys[:50])
     document = json.loads(plan.data)
     for row, expected in enumerate(codes[:, estimator.layout.sizes > 1].tolist()):
         state = independent_worker.state(document, found.ids[row].decode())
@@ -107,7 +107,7 @@ def test_the_documented_forms_are_the_real_ones(keys):
 
 
 def test_the_documented_sampler_is_the_real_one():
-    channel = Sampler(reaches=[1.0, 0.5], chances=[0.5, 0.3, 0.2], picks=6, levels=5, epsilon=4)
+    channel = Sampler(bounds=[1.0, 0.5], chances=[0.5, 0.3, 0.2], picks=6, levels=5, epsilon=4)
     values, ids = np.random.default_rng(0).uniform(-0.7, 0.7, (50, 2)), [str(n) for n in range(50)]
     codes = channel.encode(values, PLAN.noise(worker_keys([worker.encode() for worker in ids])))
     for worker, vector, expected in zip(ids, values.tolist(), codes.tolist(), strict=True):

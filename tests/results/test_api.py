@@ -12,6 +12,7 @@ import statsmodels.api as sm
 import statsmodels.formula.api as smf
 
 import fedshot
+from fedshot.models import FAMILIES
 from fedshot.results.result import Result
 from harness import FLIGHTS, shared
 
@@ -50,6 +51,36 @@ def test_predictions_go_beyond_the_range_and_keep_missing_rows():
     fit = fedshot.fit("linear ~ x", TABLE)
     intercept, slope = fit.params
     np.testing.assert_allclose(fit.predict({"x": [None, 100.0]}), [np.nan, intercept + 100 * slope])
+
+
+class Gamma(fedshot.Loss):
+    """As a user writes it: with no `mean` of its own."""
+
+    def value(self, eta, y):
+        return y * np.exp(-eta) + eta
+
+    def slope(self, eta, y):
+        return 1 - y * np.exp(-eta)
+
+    def curvature(self, eta, y):
+        return y * np.exp(-eta)
+
+    def bad_labels(self, y):
+        return None if (y > 0).all() else "above zero"
+
+    def link(self, mean):
+        return float(np.log(mean))
+
+
+@pytest.mark.parametrize("scale", [1e-6, 1.0, 1e9])
+def test_a_custom_loss_predicts_its_mean(monkeypatch, scale):
+    monkeypatch.setitem(FAMILIES, "gamma", Gamma)
+    table = TABLE.assign(cost=np.random.default_rng(2).gamma(3, scale * np.exp(ETA) / 3))
+    expected = smf.glm("cost ~ x + g", table, family=sm.families.Gamma(sm.families.links.Log())).fit()
+    fit = fedshot.fit("cost ~ x + g", table, family="gamma")
+    np.testing.assert_allclose(fit.predict(table), expected.fittedvalues, rtol=0.03)
+    np.testing.assert_allclose(fit.predict(table), np.exp(fit.predict(table, linear=True)), rtol=1e-9)
+    assert np.isnan(fit.predict({"x": [None, 1.0], "g": ["a", "a"]})).tolist() == [True, False]
 
 
 def test_a_study_may_take_the_place_of_the_formula():

@@ -20,7 +20,7 @@ from calls import (
     table,
 )
 from fedshot.errors import InputError
-from fedshot.protocol.tally import Tally
+from fedshot.protocol import schedule
 from fedshot.protocol.wire import Signals
 from fedshot.v1 import fedshot_pb2 as pb
 from fedshot_server import ledger as ledger_module
@@ -136,7 +136,7 @@ def test_no_signal_counts_after_the_deadline(open_ledger, state):
 
 
 @pytest.mark.parametrize("keep_signals", [False, True])
-def test_closing_keeps_ids_tallies_and_the_result(open_ledger, keep_signals):
+def test_closing_keeps_the_ids_and_the_result_and_no_sums(open_ledger, keep_signals):
     plan = plan_with(keep_signals=keep_signals)
     ledger, replica = open_ledger(plan), open_ledger(plan)
     record(ledger, make_signals(plan, 100))
@@ -150,7 +150,7 @@ def test_closing_keeps_ids_tallies_and_the_result(open_ledger, keep_signals):
         [entry] = ledger._store.entries(0, 100)
         [(stored,)] = ledger._store._run("SELECT tally FROM fedshot_plans")
     assert (entry.payloads is not None) == keep_signals
-    assert (Tally.from_bytes(stored).workers, Tally.from_bytes(stored).groups.tolist()) == (100, [0])
+    assert stored is None
 
 
 def test_a_close_that_was_cut_short_is_finished_by_the_next_start(open_ledger, state, monkeypatch):
@@ -194,11 +194,12 @@ def test_racing_replicas_add_one_plan_and_late_signals_keep_theirs(open_ledger, 
         ledger.refresh()
         ledger.quiet.add_waiter(0.999, plan.admit)
 
-    def overtaken(waves, next_plan=second.estimators[0].next_plan):
+    def overtaken(waves, real=schedule.next_estimator):
+        monkeypatch.setattr(schedule, "next_estimator", real)
         first.work()
-        return next_plan(waves)
+        return real(waves)
 
-    monkeypatch.setattr(second.estimators[0], "next_plan", overtaken)
+    monkeypatch.setattr(schedule, "next_estimator", overtaken)
     second.work()
     late = record(second, part(signals, 10_000, 20_000)).count(pb.COUNTED)
     assert late
@@ -215,7 +216,7 @@ def test_quiet_runs_only_while_someone_waits():
     now = 7.0
     quiet.add_waiter(0.3, 0.1)  # only the first request to wait starts the clock
     assert quiet.seconds(0.1) == 2
-    quiet.stir()
+    quiet.restart_timer()
     now = 8.0
     assert (quiet.seconds(0.4), quiet.seconds(0.6)) == (1, 0)
 

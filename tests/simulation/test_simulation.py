@@ -9,7 +9,7 @@ from scipy import stats
 from fedshot.inference.pooled import pooled_fit
 from fedshot.protocol.noise import worker_keys
 from fedshot.simulation import PROBLEMS, Experiment, SyntheticFleet, open_pool, simulate
-from fedshot.simulation.passes import pooled_minimiser
+from fedshot.simulation.experiment import pooled_minimiser
 from harness import error_line, free_port, run, run_json, start, unavailable, wait_for
 
 SMALL = [Experiment("logistic", method, 3000, instances=2, seed=5) for method in ("mre-c", "waves")]
@@ -19,14 +19,14 @@ def test_any_part_of_a_fleet_can_be_drawn_by_itself():
     fleet = SyntheticFleet("poisson", 5000, n=3, d=3)
     whole, part = fleet.rows(0, 5000), fleet.rows(995, 2003)
     assert (whole.x[3 * 995 : 3 * 2003] == part.x).all()
-    assert (whole.y[3 * 995 : 3 * 2003] == part.y).all()
+    assert (whole.columns["response"][3 * 995 : 3 * 2003] == part.columns["response"]).all()
     assert (fleet.keys(995, 2003) == worker_keys(fleet.ids(995, 2003))).all()
 
 
 def test_ridge_rows_have_the_papers_distribution():
     fleet = SyntheticFleet("ridge", 100_000, d=3)
     rows = fleet.rows(0, fleet.m)
-    normals = np.column_stack([rows.x, (rows.y - rows.x @ (1.1 * fleet.minimiser)) / 0.1])
+    normals = np.column_stack([rows.x, (rows.columns["response"] - rows.x @ (1.1 * fleet.minimiser)) / 0.1])
     assert min(stats.kstest(column, "norm").pvalue for column in normals.T) > 1e-3
     assert np.corrcoef(np.hstack([normals, normals**2]).T) == pytest.approx(np.eye(8), abs=0.02)
 
@@ -42,9 +42,10 @@ def test_the_stated_minimiser_and_the_streamed_pooled_fit_are_right(problem):
 
 def test_the_expected_kinked_loss_has_a_jump_in_curvature_at_its_minimiser():
     fleet = SyntheticFleet("kinked", 10_000)
-    frame = fleet.plan(method="mre-c").frame
-    loss = frame.objectives(fleet.rows(0, fleet.m).pooled())
-    below, above = (loss.curvature(frame.points(fleet.minimiser + side)) for side in (-1e-9, 1e-9))
+    plan = fleet.plan(method="mre-c")
+    loss = plan.objective(fleet.rows(0, fleet.m).pooled())
+    points = (plan.coordinates.point(fleet.minimiser + side) for side in (-1e-9, 1e-9))
+    below, above = (loss.derivatives(point).curvature for point in points)
     assert above == pytest.approx(4 * below)
 
 

@@ -29,7 +29,7 @@ TABLE = pd.DataFrame(
 
 def design(formula, table=TABLE, **keys):
     plan = plan_study(draft_study(table, formula, method="average", **keys))
-    return plan.model.names, read_rows(table, plan).rows
+    return plan.names, read_rows(table, plan).rows
 
 
 @pytest.mark.parametrize(
@@ -63,7 +63,7 @@ def test_names_and_columns_are_those_of_statsmodels(formula):
     names, rows = design(formula)
     assert names == expected.exog_names
     np.testing.assert_allclose(rows.x, expected.exog, rtol=1e-14)
-    np.testing.assert_allclose(rows.y, expected.endog, rtol=1e-14)
+    np.testing.assert_allclose(rows.columns["response"], expected.endog, rtol=1e-14)
 
 
 def test_backticks_dotted_names_and_an_offset():
@@ -71,7 +71,7 @@ def test_backticks_dotted_names_and_an_offset():
     names, rows = design("y ~ `my col` + log(Sepal.Length)", table, offset="log(dose)")
     assert names == ["Intercept", "my col", "log(Sepal.Length)"]
     np.testing.assert_allclose(rows.x[:, 2], np.log(TABLE.x))
-    np.testing.assert_allclose(rows.offset, np.log(TABLE.dose))
+    np.testing.assert_allclose(rows.columns["offset"], np.log(TABLE.dose))
 
 
 def test_intervals_from_pandas_keep_their_order():
@@ -80,7 +80,7 @@ def test_intervals_from_pandas_keep_their_order():
 
 def test_the_response_may_be_one_level_of_a_category():
     _, rows = design("I(a == 'Z') ~ x", family="logistic")
-    np.testing.assert_array_equal(rows.y, TABLE.a == "Z")
+    np.testing.assert_array_equal(rows.columns["response"], TABLE.a == "Z")
 
 
 def test_a_formula_is_never_evaluated(tmp_path):

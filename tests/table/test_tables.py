@@ -36,7 +36,7 @@ def assert_clean(source):
     assert workers.ids.tolist() == [b"007", b"7", b"b"]
     assert workers.rows.counts.tolist() == [2, 1, 1]
     assert workers.rows.x.tolist() == X
-    assert workers.rows.y.tolist() == [1, 1, 0, 0]
+    assert workers.rows.columns["response"].tolist() == [1, 1, 0, 0]
     assert (workers.dropped, workers.note) == (1, "dropped 1 of 5 rows for missing values: fuel_use (1)")
 
 

@@ -6,18 +6,33 @@ import numpy as np
 import pytest
 from scipy.stats import beta
 
-from fedshot.methods import METHODS, build_estimator, find_method
-from fedshot.models.rows import Batch, Rows
-from fedshot.protocol import steps as signals
+from fedshot.errors import InputError
+from fedshot.inference.pooled import pooled_fit
+from fedshot.methods import METHOD_NAMES, build_estimator
+from fedshot.models.rows import Batch
+from fedshot.protocol import steps
 from fedshot.protocol.noise import Noise
 from fedshot.protocol.plan import Plan
-from fedshot.uplinks import Sampler
-from fedshot.uplinks import randomised_response as privacy
-from made_up import FAMILIES, covers, fitted, kinds, made_up_plan, made_up_rows, numbers, replaced, truth
+from fedshot.uplinks import locally_private
+from fedshot.uplinks.randomised_response import randomise
+from fedshot.uplinks.sampler import Sampler
+from made_up import (
+    FAMILIES,
+    covers,
+    fitted,
+    kinds,
+    made_up_plan,
+    made_up_rows,
+    numbers,
+    plain_codes,
+    replaced,
+    rows_of,
+    truth,
+)
 
 EPSILON = 2.0
 REPEATS = 20_000
-PRIVATE = [(method, family) for method in METHODS if find_method(method).private for family in FAMILIES[:2]]
+PRIVATE = [(method, family) for method in METHOD_NAMES for family in FAMILIES[:2]]
 
 
 def with_three_fields(plan):
@@ -30,14 +45,16 @@ def neighbours(estimator):
     family, rng = estimator.plan.study.family, np.random.default_rng(0)
     keys, fields = rng.integers(0, 2**64, 4000, np.uint64), estimator.layout.sizes > 1
     rows = [made_up_rows(family, 4000, seed) for seed in (1, 2)]
-    batches = [Batch(own.x[:, None] * [1, 2, 2], own.y[:, None]) for own in rows]
-    one, other = (
-        estimator.encode(estimator.plan.frame.objectives(b), estimator.plan.noise(keys)) for b in batches
-    )
+    batches = [
+        Batch(own.x[:, None] * [1, 2, 2], {"response": own.columns["response"][:, None]}) for own in rows
+    ]
+    one, other = (plain_codes(estimator, b, keys) for b in batches)
     worker = (one != other)[:, fields].sum(axis=1).argmax()
     assert (one != other)[worker, fields].all()
     same = np.full(REPEATS, worker)
-    return keys[same], [Batch(batch.x[same], batch.y[same]) for batch in batches]
+    return keys[same], [
+        Batch(batch.x[same], {"response": batch.columns["response"][same]}) for batch in batches
+    ]
 
 
 def audited_loss(estimator, keys, batches):
@@ -45,7 +62,7 @@ def audited_loss(estimator, keys, batches):
     seen = []
     for seed, batch in enumerate(batches):
         private = Noise.seeded(seed, np.arange(REPEATS, dtype=np.uint64))
-        seen.append(Counter(map(bytes, signals.encode_batch(estimator, batch, keys, private))))
+        seen.append(Counter(map(bytes, steps.encode_batch(estimator, batch, keys, private))))
     counts = np.array([[own[payload] for payload in seen[0] | seen[1]] for own in seen])
     least = np.nan_to_num(beta.ppf(1e-5, counts, REPEATS - counts + 1))
     most = np.nan_to_num(beta.ppf(1 - 1e-5, counts + 1, REPEATS - counts), nan=1)
@@ -62,40 +79,59 @@ def test_an_audit_finds_no_loss_above_epsilon_unless_a_field_lacks_noise(method,
         for field in np.flatnonzero(estimator.layout.sizes > 1):
 
             def leaky(codes, *rest, field=field):
-                noised = privacy.randomise(codes, *rest)
+                noised = randomise(codes, *rest)
                 noised[:, field] = codes[:, field]
                 return noised
 
             with monkeypatch.context() as patch:
-                patch.setattr(signals, "randomise", leaky)
+                patch.setattr(locally_private, "randomise", leaky)
                 assert audited_loss(estimator, keys, batches) > EPSILON
 
 
 def test_a_plan_cannot_get_plain_signals_while_it_states_an_epsilon():
     plain = made_up_plan("linear", 100_000, method="surrogate", bits=10)
     plan = Plan.from_bytes(msgspec.json.encode(replaced(plain, study=replaced(plain.study, epsilon=EPSILON))))
-    estimator = build_estimator(plan)
+    with pytest.raises(InputError, match="not a valid plan"):
+        build_estimator(plan)
+
+
+def test_a_plan_cannot_get_less_noise_or_a_plain_vote_while_it_states_an_epsilon():
+    honest = made_up_plan("linear", 100_000, method="mre-c", epsilon=EPSILON, bits=32)
+    channel = honest.settings["channel"] | {"epsilon": 50.0}
+    estimator = build_estimator(honest.changed(settings=honest.settings | {"grid": 2, "channel": channel}))
+    assert (estimator.layout.sizes > 1).sum() == 2
     assert audited_loss(estimator, *neighbours(estimator)) <= EPSILON
+
+
+def test_a_row_count_that_takes_a_share_of_epsilon_biases_nothing():
+    """With a ridge penalty and several rows, the `box` form has that field too."""
+    plan = made_up_plan("logistic", 60_000, d=2, n=2, method="surrogate", epsilon=8.0, ridge=0.3)
+    rows = made_up_rows("logistic", 60_000, 0, d=2, n=2)
+    result = fitted(plan, rows)
+    assert (
+        np.abs(numbers(result.estimate) - pooled_fit(plan, rows)[0]) < 3 * numbers(result.std_error)
+    ).all()
+    assert numbers(result.std_error).max() < 0.05
 
 
 def test_real_workers_do_not_draw_their_noise_from_the_plan():
     estimator = build_estimator(made_up_plan("logistic", 1000, epsilon=1.0))
     rows, keys = made_up_rows("logistic", 1000, 0), np.arange(1000, dtype=np.uint64)
-    assert (
-        signals.encode_rows(estimator, rows, keys) != signals.encode_rows(estimator, rows, keys)
-    ).mean() > 0.2
+    assert (steps.encode_rows(estimator, rows, keys) != steps.encode_rows(estimator, rows, keys)).mean() > 0.2
 
 
 @pytest.mark.parametrize("epsilon", [0.5, 4.0, 20.0])
 def test_the_sampler_is_unbiased_and_knows_its_variance(epsilon):
-    sampler = Sampler.fitted(np.array([1.0, 2.0, 4.0]), 32, epsilon)
+    sampler = Sampler.within(
+        32, np.array([1.0, 2.0, 4.0]), weights=np.array([1.0, 2.0, 4.0]), epsilon=epsilon
+    )
     keys, vector = np.arange(400_000, dtype=np.uint64), np.array([0.28, -0.57, 1.13])
     public, private = Noise.seeded(0, keys), Noise.seeded(1, keys)
     codes = sampler.encode(np.tile(vector, (len(keys), 1)), public)
-    received = sampler.decode(privacy.randomise(codes, np.array(sampler.sizes), epsilon, private), public)
-    assert (np.abs(received.values.mean(axis=0) - vector) < 4 * np.sqrt(sampler.variances / len(keys))).all()
-    assert received.values.var(axis=0) == pytest.approx(sampler.variances, rel=0.5)
-    assert abs(received.clipped.mean()) < 4 * received.clipped.std() / len(keys) ** 0.5
+    values, clipped = sampler.decode(randomise(codes, np.array(sampler.sizes), epsilon, private), public)
+    assert (np.abs(values.mean(axis=0) - vector) < 4 * np.sqrt(sampler.variances / len(keys))).all()
+    assert values.var(axis=0) == pytest.approx(sampler.variances, rel=0.5)
+    assert abs(clipped.mean()) < 4 * clipped.std() / len(keys) ** 0.5
 
 
 def test_the_result_states_the_guarantee_and_what_the_bounds_change():
@@ -104,7 +140,7 @@ def test_the_result_states_the_guarantee_and_what_the_bounds_change():
     assert result.reliable
     assert "epsilon 4" in result.privacy
     assert "weighted" in kinds(result, fatal=False)
-    wild = Rows(rows.x, rows.y + 300 * (np.arange(50_000) % 8 == 0), rows.counts)
+    wild = rows_of(rows.x, rows.columns["response"] + 300 * (np.arange(50_000) % 8 == 0), rows.counts)
     assert "clipping" in kinds(fitted(plan, wild))
 
 

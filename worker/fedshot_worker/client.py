@@ -16,13 +16,13 @@ from fedshot.protocol.plan import Plan
 from fedshot.protocol.wire import ACCEPTED, EXPLANATIONS, OUTCOME_NAMES, Role, Signals, join_ids
 from fedshot.results.result import Result
 from fedshot.system.address import Address
+from fedshot.system.progress import Advance, ignore_progress
 from fedshot.v1 import fedshot_pb2 as pb
 from fedshot.v1.fedshot_pb2_grpc import AggregatorStub
 from fedshot_worker.endpoint import Endpoint, as_endpoint
 from fedshot_worker.single import Signal
 
 T = TypeVar("T")
-Advance = Callable[[int], None]
 
 RETRYABLE = (StatusCode.UNAVAILABLE, StatusCode.CANCELLED, StatusCode.DEADLINE_EXCEEDED)
 # gRPC reports these as UNAVAILABLE too, but no retry can mend them.
@@ -34,10 +34,6 @@ CALL_SECONDS = 60.0
 DECODE_SECONDS = 1_800.0
 CALLS_IN_FLIGHT = 256
 LONGEST_WAIT = 300.0
-
-
-def ignore_progress(steps: int) -> None:
-    pass
 
 
 class Status(msgspec.Struct, frozen=True):

@@ -26,7 +26,7 @@ class Consent:
             if not (study.epsilon <= self.max_epsilon and study.delta <= self.max_delta):
                 asked = f"epsilon {study.epsilon:g} and delta {study.delta:g}"
                 raise InputError(f"plan refused: it has {asked}, and {accepted}")
-        self.check_columns([factor.column for factor in plan.model.factors])
+        self.check_columns([factor.column for factor in plan.formula.factors])
 
     def check_columns(self, columns: Collection[str]) -> None:
         if self.columns is not None and (others := sorted(set(columns) - set(self.columns))):

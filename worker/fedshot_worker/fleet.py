@@ -8,12 +8,12 @@ from fedshot.errors import InputError
 from fedshot.methods import build_estimator
 from fedshot.protocol.plan import Plan
 from fedshot.protocol.reading import read_rows
-from fedshot.protocol.wire import checked_id, has_waves
+from fedshot.protocol.wire import checked_id
 from fedshot.system.address import DEFAULT_ADDRESS
-from fedshot.system.files import read_plan
+from fedshot.system.progress import Advance, ignore_progress
 from fedshot.table import Source
-from fedshot.uplinks.randomised_response import privacy_statement
-from fedshot_worker.client import Advance, Client, ignore_progress
+from fedshot.uplinks import uplink_for
+from fedshot_worker.client import Client
 from fedshot_worker.consent import Consent
 from fedshot_worker.endpoint import Endpoint, as_endpoint
 from fedshot_worker.job import Job, plan_arithmetic
@@ -54,7 +54,7 @@ class Fleet:
             with Client(self._endpoint) as client:
                 self.plan, run = client.plan()
         else:
-            self.plan, run = require_only_plan(plan if isinstance(plan, Plan) else read_plan(plan)), 0
+            self.plan, run = require_only_plan(plan if isinstance(plan, Plan) else Plan.from_file(plan)), 0
         consent.check(self.plan)
         with plan_arithmetic():
             build_estimator(self.plan)
@@ -74,7 +74,7 @@ class Fleet:
     @property
     def privacy(self) -> str:
         """What the aggregator can learn."""
-        return privacy_statement(self.plan.study)
+        return uplink_for(self.plan.study).privacy(self.plan.study)
 
     def send(self, *, processes: int = 1, relay: bool = False, advance: Advance = ignore_progress) -> Receipt:
         """A Submit for each worker or, with `relay`, batches. Refusals are in the receipt.
@@ -133,7 +133,7 @@ def encode(
 
 
 def require_only_plan(plan: Plan) -> Plan:
-    if has_waves(plan):
+    if plan.has_waves:
         raise InputError(
             f"{plan.method} has several plans, so a file cannot hold it; set downlink = false in the study, "
             "with a method that has one plan"

@@ -13,10 +13,12 @@ from fedshot.methods import build_estimator
 from fedshot.models.rows import Rows
 from fedshot.protocol.noise import worker_keys
 from fedshot.protocol.plan import Plan
+from fedshot.protocol.schedule import most_answers
 from fedshot.protocol.steps import encode_rows
-from fedshot.protocol.wire import Signals, has_waves, most_answers
+from fedshot.protocol.wire import Signals
+from fedshot.system.progress import Advance
 from fedshot.v1 import fedshot_pb2 as pb
-from fedshot_worker.client import Advance, Client
+from fedshot_worker.client import Client
 from fedshot_worker.endpoint import Endpoint
 from fedshot_worker.outbox import Outbox, Saved, outbox_path, row_digests
 from fedshot_worker.receipt import Receipt
@@ -73,7 +75,7 @@ class Job:
                 if not len(waiting):
                     return
                 ready = waiting[turns[waiting] < plan.admit]
-                if has_waves(plan):
+                if plan.has_waves:
                     if used or not len(ready):
                         assert plan_for is not None
                         plan, ready = self._next_plan(plan, plan_for, waiting, turns)
@@ -126,4 +128,4 @@ def _paced(ready: Ints, turns: Floats, sent: int) -> Ints:
 
 def _terms(plan: Plan) -> object:
     """What the owner consented to. It is the same in every plan of a study."""
-    return plan.study, plan.model, plan.bits
+    return plan.study, plan.formula, plan.bits

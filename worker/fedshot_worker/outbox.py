@@ -12,14 +12,13 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from fedshot.arrays import Bools, Ids, Ints, Words
+from fedshot.arrays import ROWS_IN_CACHE, Bools, Ids, Ints, Words
 from fedshot.errors import FedshotError
-from fedshot.models.objective import ROWS_AT_ONCE
 from fedshot.models.rows import Rows
 from fedshot.protocol.noise import mix
 from fedshot.protocol.plan import Plan
 from fedshot.protocol.wire import Signals, join_ids, split_ids
-from fedshot.system.files import open_private_database
+from fedshot.system.database import open_private_database
 
 BUSY_SECONDS = 120
 
@@ -54,14 +53,16 @@ def outbox_path(folder: str | Path | None, plan: Plan, run: int) -> Path:
 
 def row_digests(rows: Rows) -> Words:
     """64 bits for each worker, to notice that its rows have changed."""
-    digests = np.zeros(len(rows.y), np.uint64)
-    columns = [*rows.x.T, rows.y, *([] if rows.offset is None else [rows.offset])]
-    for first in range(0, len(digests), ROWS_AT_ONCE):  # so that the rows stay in cache for every column
-        own = digests[first : first + ROWS_AT_ONCE]
+    digests = np.zeros(len(rows.x), np.uint64)
+    columns = [*rows.x.T, *rows.columns.values()]
+    for first in range(0, len(digests), ROWS_IN_CACHE):  # so that the rows stay in cache for every column
+        own = digests[first : first + ROWS_IN_CACHE]
         for column in columns:
-            own += np.asarray(column[first : first + ROWS_AT_ONCE], np.float64).view(np.uint64) + np.uint64(1)
+            own += np.asarray(column[first : first + ROWS_IN_CACHE], np.float64).view(np.uint64) + np.uint64(
+                1
+            )
             mix(own)
-    return np.add.reduceat(digests, np.cumsum(rows.counts) - rows.counts)
+    return np.add.reduceat(digests, rows.starts)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from multiprocessing.connection import Connection, wait
 
 from fedshot.errors import FedshotError
 from fedshot.system.children import follow_parent
-from fedshot_worker.client import Advance
+from fedshot.system.progress import Advance
 from fedshot_worker.endpoint import Endpoint
 from fedshot_worker.job import Job
 from fedshot_worker.receipt import Receipt

@@ -12,8 +12,9 @@ from fedshot.protocol.plan import Plan
 from fedshot.protocol.wire import Signals, is_valid_id
 from fedshot.system.address import DEFAULT_ADDRESS
 from fedshot.system.files import read_at_most
+from fedshot.system.progress import Advance, ignore_progress
 from fedshot.v1 import fedshot_pb2 as pb
-from fedshot_worker.client import Advance, Client, ignore_progress
+from fedshot_worker.client import Client
 from fedshot_worker.endpoint import Endpoint
 from fedshot_worker.receipt import Receipt, Refused
 from fedshot_worker.single import Malformed, Signal

@@ -1,74 +1,89 @@
-"""Names the faults that show in a fit's curvature: collinear terms, separation and excess error."""
+"""The faults that show in the curvature: terms that cannot be told apart, and a separated outcome."""
 
 import numpy as np
 
 from fedshot.arrays import Floats
-from fedshot.inference.uncertainty import spectrum
+from fedshot.models.quadratic import NEGLIGIBLE, spectrum
 from fedshot.protocol.plan import Plan
-from fedshot.protocol.typical import mean_and_spread, second_moments, term_means, typical_curvature, z_spreads
-from fedshot.results.result import Finding
+from fedshot.protocol.solution import Finding, GroupScores, Solution
+from fedshot.protocol.typical import typical_curvature, z_spreads
+from fedshot.study.declared import marginal, second_moments, term_means
+
+# Noise of this share of the strongest curvature could hide an ordinary direction, and not only an empty one.
+LOUD_NOISE = 0.01
+INVOLVED = 0.25  # a term is named if its part in a direction is this share of the largest
 
 # Where an outcome is separated, the curvature fades as the fit runs away, and the residuals fade faster.
-FADED = 0.25  # of the usual curvature
-QUIET = 0.1  # variance of the gradient over the curvature; about 1 for counts and yes/no outcomes
-LOUD = 20.0  # times the median of that: a lone exception to the rule, met after the fit had run away
-LARGEST_EXCESS = 0.8  # expected distance from the pooled fit, in its standard errors
+# tests/inference/test_verdict.py has tables on each side of these limits.
+FADED_CURVATURE = 0.25  # of the null model's
+LOW_DISPERSION = 0.1  # the gradient's variance over the curvature, which is about 1 for a likelihood
+HIGH_DISPERSION = 20.0  # times the median: a lone exception to the rule, met after the fit had run away
 
 
-def check_curvature(plan: Plan, curvature: Floats, floor: float = 0.0) -> list[Finding]:
-    """The curvature is in φ. Up to the floor it may be rounding alone."""
-    _, directions, kept = spectrum(curvature, floor)
-    if kept.all():
+def diagnose(plan: Plan, solution: Solution) -> list[Finding]:
+    return _weak_curvature(plan, solution) + _separation(plan, solution)
+
+
+def _weak_curvature(plan: Plan, solution: Solution) -> list[Finding]:
+    floor = solution.curvature_floor
+    eigenvalues, eigenvectors, clear = spectrum(solution.curvature, floor)
+    bends_down = eigenvalues[0] < -max(floor, NEGLIGIBLE * eigenvalues[-1])
+    if bends_down or (clear.all() and not solution.converged):
+        return [
+            Finding("no-convergence", "the loss that the signals describe has no minimum near the estimate")
+        ]
+    if clear.all():
         return []
+    if not clear.any():
+        cure = "a larger `epsilon`" if plan.study.epsilon else "more `bits`"
+        return [Finding("too-few-signals", f"noise hides all curvature; this takes more workers or {cure}")]
+    terms = terms_along(plan, eigenvectors[:, ~clear])
+    if floor > LOUD_NOISE * eigenvalues[-1]:
+        causes = "the terms are collinear, the outcome is separated, or the signals are too few or too coarse"
+        return [Finding("flat", f"the signals show no clear curvature along {terms}: {causes}")]
     message = "the data cannot tell these terms apart, or hold no rows for one"
-    return [
-        Finding("collinear", f"{message}: {terms_along(plan, directions[:, ~kept])}; drop one or set `ridge`")
-    ]
+    return [Finding("collinear", f"{message}: {terms}; drop one or set `ridge`")]
 
 
-def check_separation(plan: Plan, curvature: Floats, meat: Floats, floor: float = 0.0) -> list[Finding]:
-    """From one row's mean curvature and the covariance of its gradient, in φ."""
-    strengths, directions, kept = spectrum(curvature, floor)
-    if plan.frame.loss.scaled or plan.study.ridge or not kept.any():
+def _separation(plan: Plan, solution: Solution) -> list[Finding]:
+    scores = solution.scores
+    too_few_groups = (
+        isinstance(scores, GroupScores) and len(scores.values) <= 4 * plan.d
+    )  # to measure variances
+    eigenvalues, eigenvectors, clear = spectrum(solution.curvature, solution.curvature_floor)
+    if plan.model.scaled or plan.study.ridge or scores is None or too_few_groups or not clear.any():
         return []
-    whitening = directions[:, kept] / np.sqrt(strengths[kept])
-    dispersions, along = np.linalg.eigh(whitening.T @ meat @ whitening)
-    along = whitening @ along  # each has curvature 1
-    usual = typical_curvature(plan) * ((along * z_spreads(plan)[:, None]) ** 2).sum(axis=0)
-    separated = ((dispersions < QUIET) | (dispersions > LOUD * np.median(dispersions))) & (FADED * usual > 1)
+
+    # Directions in which one row's curvature is 1, from the least dispersion to the most.
+    whitening = eigenvectors[:, clear] / np.sqrt(eigenvalues[clear] / solution.rows)
+    dispersions, rotation = np.linalg.eigh(whitening.T @ scores.covariance @ whitening / solution.rows)
+    directions = whitening @ rotation
+    null_curvatures = typical_curvature(plan) * ((directions * z_spreads(plan)[:, None]) ** 2).sum(axis=0)
+    faded = FADED_CURVATURE * null_curvatures > 1
+
+    # Added noise also raises the dispersion where the curvature is faint, so that much is no exception.
+    noise = scores.covariance if solution.added_noise is None else solution.added_noise
+    noise_dispersions = ((directions.T @ noise) * directions.T).sum(axis=1) / solution.rows
+    exceptional = dispersions - 2 * noise_dispersions > HIGH_DISPERSION * np.median(dispersions)
+    separated = faded & ((dispersions < LOW_DISPERSION) | exceptional)
     if not separated.any():
         return []
-    outcome, terms = plan.model.response.variable, terms_along(plan, along[:, separated])
+    outcome, terms = plan.formula.response.variable, terms_along(plan, directions[:, separated])
     message = f"some rows' {outcome} is predicted perfectly, or nearly, so the fit runs away in: {terms}"
     return [Finding("separation", f"{message}; drop a term or set `ridge`")]
 
 
-def check_excess(rounding: float, approximation: float, advice: str) -> list[Finding]:
-    """Both are distances from the pooled fit that the method expects, in standard errors."""
-    excess = np.hypot(rounding, approximation)
-    if excess <= LARGEST_EXCESS:
-        return []
-    # Rounding can hide the sampling error altogether, and then the ratio of the two means nothing.
-    distance = f"{f'about {excess:.2g}' if excess < 50 else 'many'} standard errors from the pooled fit"
-    if rounding > approximation:
-        return [Finding("coarse", f"rounding leaves the estimate {distance}; raise `bits`")]
-    return [
-        Finding(
-            "no-convergence",
-            f"the workers' losses were approximated too far from the answer, {distance}; {advice}",
-        )
-    ]
-
-
 def terms_along(plan: Plan, directions: Floats) -> str:
-    """The terms that take a real part in any of these (d, count) directions."""
-    study, model = plan.study, plan.model
-    variances = np.diag(second_moments(study, model)) - term_means(study, model) ** 2
-    sizes = np.sqrt(np.maximum(variances, 0))
-    # A constant column has no spread to weigh it by, and it is the intercept's twin.
-    constant = np.array([all(mean_and_spread(study, f)[1] == 0 for f in t.factors) for t in model.terms])
-    named = np.array([bool(term.factors) for term in model.terms])
-    moves = np.abs(plan.frame.basis @ directions)
-    parts = moves * np.where(constant & named, np.abs(term_means(study, model)) + 1, sizes)[:, None]
-    involved = (parts >= 0.25 * parts.max(axis=0)).any(axis=1)
-    return ", ".join(np.array(model.names)[involved])
+    """The terms that take a real part in any of these (d, count) directions of φ."""
+    study, formula = plan.study, plan.formula
+    means = term_means(study, formula)
+    spreads = np.sqrt(np.maximum(np.diag(second_moments(study, formula)) - means**2, 0))
+    # A constant column is the intercept's twin. It has no spread to weigh it by, so its value does.
+    constant = [
+        bool(term.factors) and all(marginal(study, factor).spread == 0 for factor in term.factors)
+        for term in formula.terms
+    ]
+    parts = (
+        np.abs(plan.coordinates.basis @ directions) * np.where(constant, np.abs(means) + 1, spreads)[:, None]
+    )
+    return ", ".join(np.array(plan.names)[(parts >= INVOLVED * parts.max(axis=0)).any(axis=1)])

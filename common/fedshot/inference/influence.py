@@ -1,4 +1,9 @@
-"""[aggregator] Guards against bad workers, by decoding again without some groups of them."""
+"""Guards against bad workers, by solving again without some groups of them.
+
+Any fleet's result says so if it rests on one group. A study that expects `faulty` workers also leaves out the
+groups that are far from the rest. tests/inference/test_bad_workers.py checks the limits below from both
+sides.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -6,76 +11,87 @@ from dataclasses import replace
 import numpy as np
 
 from fedshot.arrays import Bools, Floats
-from fedshot.protocol.estimator import Estimate, Estimator, Wave
-from fedshot.results.result import Finding
+from fedshot.inference.uncertainty import leave_one_out_moves, std_errors, uncertainty_of
+from fedshot.protocol.estimator import Wave
+from fedshot.protocol.solution import Finding, GroupScores, Solution
 
-OUTLYING = 6.0  # robust spreads from the median group
-ROUNDS = MOST_SUSPECTS = 3
 # Among fewer groups or workers, honest ones move an estimate as far as the limits below.
 FEWEST_GROUPS, FEWEST_WORKERS = 32, 200
-# Moves of a coefficient when one group is left out, in the standard errors of the fit without it.
-SUSPECT = 0.4
-# In a smaller fleet an honest outlier weighs more. Its move is still reported, but is fatal only further out.
-LARGE_FLEET, WIDEST = 100_000, 3.0
+OUTLYING = 6.0  # robust spreads from the median group
+TRIMMINGS = 3  # the worst groups can hide the next worst
+# Solving again takes time, so it is done only for a few groups whose first Newton step is this many standard
+# errors.
+MOST_SUSPECTS, SUSPECT_MOVE = 3, 0.4
+# In a smaller fleet an honest outlier weighs more, so its move is fatal only further out, up to the widest
+# limit.
+LARGE_FLEET, WIDEST_LIMIT = 100_000, 3.0
 
 
-def decode_guarded(estimator: Estimator, waves: Sequence[Wave]) -> Estimate:
-    """The method's estimate, with a finding if it rests on one group of workers.
-
-    A study that expects faulty workers first leaves out the groups that are far from the rest.
-    """
-    estimate, dropped = estimator.decode(waves), 0
-    for _ in range(ROUNDS if estimator.plan.study.faulty else 0):  # the worst groups can hide the next worst
-        shifts = _shifts(waves, estimate)
-        if shifts is None or not (outlying := _outlying(shifts)).any():
+def solve_guarded(waves: Sequence[Wave]) -> Solution:
+    """The statistic's solution from the waves that were answered, with caveats for what the guards found."""
+    solution, dropped = _solve(waves), 0
+    for _ in range(TRIMMINGS if waves[0].plan.study.faulty else 0):
+        moves = _moves(waves, solution)
+        if moves is None or not (outlying := _outlying(moves)).any():
             break
         waves, dropped = _without(waves, outlying), dropped + int(outlying.sum())
-        estimate = estimator.decode(waves)
-    findings = [*estimate.findings, *_influence(estimator, waves, estimate)]
+        solution = _solve(waves)
+    caveats = [*solution.caveats, *_influence(waves, solution)]
     if dropped:
         message = f"{dropped} groups of workers were far from the rest, and were left out"
-        findings.append(Finding("outlying-groups", message, fatal=False))
-    return replace(estimate, findings=findings)
+        caveats.append(Finding("outlying-groups", message, fatal=False))
+    return replace(solution, caveats=caveats)
 
 
-def _influence(estimator: Estimator, waves: Sequence[Wave], estimate: Estimate) -> list[Finding]:
-    shifts, plan = _shifts(waves, estimate), estimator.plan
-    if shifts is None:
+def _solve(waves: Sequence[Wave]) -> Solution:
+    return waves[-1].estimator.statistic.solve(waves)
+
+
+def _influence(waves: Sequence[Wave], solution: Solution) -> list[Finding]:
+    moves, plan = _moves(waves, solution), waves[0].plan
+    if moves is None:
         return []
-    shares = (shifts**2 / np.maximum((shifts**2).sum(axis=0), 1e-300)).max(axis=1)
-    suspects = np.argsort(-shares)[:MOST_SUSPECTS]
-    moves = np.zeros(plan.frame.d)
-    for group in suspects[shares[suspects] > SUSPECT**2 / (1 + SUSPECT**2)]:
-        rest = estimator.decode(_without(waves, np.arange(len(shifts)) == group))
-        if rest.uncertainty is not None:
-            errors = np.maximum(rest.uncertainty.std_errors(plan.frame.basis), 1e-100)
-            moves = np.maximum(moves, np.abs(plan.frame.basis @ (rest.point - estimate.point)) / errors)
+    # A group that moves a coefficient by s standard errors of the others holds s²/(1 + s²) of its variance.
+    variance_shares = (moves**2 / np.maximum((moves**2).sum(axis=0), 1e-300)).max(axis=1)
+    suspects = np.argsort(-variance_shares)[:MOST_SUSPECTS]
+    largest = np.zeros(plan.d)  # moves, in the standard errors of the fit without the group
+    for group in suspects[variance_shares[suspects] > SUSPECT_MOVE**2 / (1 + SUSPECT_MOVE**2)]:
+        rest = _solve(_without(waves, np.arange(len(moves)) == group))
+        if uncertainty := uncertainty_of(rest):
+            move = np.abs(plan.coordinates.basis @ (rest.point - solution.point))
+            largest = np.maximum(largest, move / np.maximum(std_errors(plan, uncertainty), 1e-100))
+
     # The limit is 1, less what the honest workers of the same group can hide by moving the other way.
-    limit = min(1 - 2 / len(shifts) ** 0.5, 0.9)
-    if moves.max() < limit:
+    limit = min(1 - 2 / len(moves) ** 0.5, 0.9)
+    if largest.max() < limit:
         return []
-    workers, name = sum(wave.tally.workers for wave in waves), plan.model.names[moves.argmax()]
-    message = f"one worker, or a few, moves {name} by {moves.max():.2g} standard errors"
-    fatal = moves.max() >= np.clip(limit * (LARGE_FLEET / workers) ** 0.5, limit, WIDEST)
-    return [Finding("influence", f"{message}: an outlier or a faulty device", bool(fatal))]
+    fatal_limit = np.clip(
+        limit * (LARGE_FLEET / sum(wave.workers for wave in waves)) ** 0.5, limit, WIDEST_LIMIT
+    )
+    message = (
+        f"one worker, or a few, moves {plan.names[largest.argmax()]} by {largest.max():.2g} standard errors"
+    )
+    return [
+        Finding("influence", f"{message}: an outlier or a faulty device", bool(largest.max() >= fatal_limit))
+    ]
 
 
-def _shifts(waves: Sequence[Wave], estimate: Estimate) -> Floats | None:
-    """(groups, d) in the table's units, if there are enough groups to compare."""
-    shifts = None if estimate.uncertainty is None else estimate.uncertainty.shifts
-    workers = sum(wave.tally.workers for wave in waves)
-    if shifts is None or len(shifts) < FEWEST_GROUPS or workers < FEWEST_WORKERS:
+def _moves(waves: Sequence[Wave], solution: Solution) -> Floats | None:
+    """(groups, d) without each group, in the table's units, if there are enough groups to compare."""
+    scores, workers = solution.scores, sum(wave.workers for wave in waves)
+    if not isinstance(scores, GroupScores) or len(scores.values) < FEWEST_GROUPS or workers < FEWEST_WORKERS:
         return None
-    return shifts @ waves[0].plan.frame.basis.T
+    return leave_one_out_moves(solution, scores) @ waves[0].plan.coordinates.basis.T
 
 
 def _without(waves: Sequence[Wave], chosen: Bools) -> list[Wave]:
     groups = np.unique(np.concatenate([wave.tally.groups for wave in waves]))[chosen]
-    return [Wave(wave.plan, wave.tally.leaving_out(groups)) for wave in waves]
+    rest = (Wave(wave.estimator, wave.tally.leaving_out(groups)) for wave in waves)
+    return [wave for wave in rest if wave.workers]
 
 
-def _outlying(shifts: Floats) -> Bools:
-    distances = np.abs(shifts - np.median(shifts, axis=0))
+def _outlying(moves: Floats) -> Bools:
+    distances = np.abs(moves - np.median(moves, axis=0))
     # A high quantile, since most groups may say nothing of a rare term. It is 1.645 spreads of a normal.
     spreads = np.quantile(distances, 0.9, axis=0) / 1.645
     return np.asarray((distances > OUTLYING * spreads).any(axis=1))

@@ -1,51 +1,57 @@
-"""Standard errors from the differences between groups of workers. They cost no bits."""
+"""Standard errors by the sandwich formula: covariance = H⁻¹·(Σ score·scoreᵀ)·H⁻¹, where H is the curvature.
+
+Scores by group give errors that are clustered by worker, and that include any noise in the signals. Scores by
+row give errors that are robust by row (HC0), to which the known noise is added.
+"""
+
+from dataclasses import dataclass
 
 import numpy as np
 
-from fedshot.arrays import Bools, Floats
-from fedshot.protocol.estimator import Uncertainty
-from fedshot.protocol.tally import MAX_GROUPS
-
-FLAT = 1e-11  # a curvature this far below the largest is rounding error
+from fedshot.arrays import Floats
+from fedshot.protocol.plan import Plan
+from fedshot.protocol.solution import GroupScores, RowScores, Solution
 
 
-def group_count(columns: int) -> int:
-    """Enough groups for standard errors good to 2%, or fewer where each group's sums are large."""
-    return min(MAX_GROUPS, max(64, 2**20 // columns))
+@dataclass(frozen=True)
+class Uncertainty:
+    covariance: Floats  # (d, d) of the point, in φ
+    freedom: float  # degrees of freedom, for intervals
 
 
-def spectrum(curvature: Floats, floor: float) -> tuple[Floats, Floats, Bools]:
-    """Eigenvalues, their directions, and which of them stand above the floor and rounding error."""
-    strengths, directions = np.linalg.eigh(curvature)
-    return strengths, directions, strengths > max(floor, FLAT * strengths[-1], 0)
+def uncertainty_of(solution: Solution) -> Uncertainty | None:
+    """None where there is nothing to compare, or noise hides every direction."""
+    inverse, scores = solution.inverse_curvature, solution.scores
+    match scores:
+        case GroupScores() if len(scores.values) > 1 and inverse.any():
+            meat, freedom = scores.covariance, len(scores.values) - 1.0
+        case RowScores() if inverse.any() and solution.added_noise is not None:
+            meat, freedom = scores.covariance + solution.added_noise, max(solution.rows - len(inverse), 1.0)
+        case _:
+            return None
+    return Uncertainty(inverse @ meat @ inverse + solution.measured_bias, freedom)
 
 
-def at_least(curvature: Floats, floor: float) -> Floats:
-    """The curvature, raised to the floor in each direction where it is less."""
-    strengths, directions = np.linalg.eigh(curvature)
-    return np.asarray((directions * np.maximum(strengths, floor)) @ directions.T)
+def std_errors(plan: Plan, uncertainty: Uncertainty) -> Floats:
+    """In the table's units."""
+    return np.sqrt(plan.coordinates.variances(uncertainty.covariance))
 
 
-def invert(curvature: Floats, floor: float = 0.0) -> Floats:
-    """The inverse on directions whose curvature is above the floor. The data say nothing of the others."""
-    strengths, directions, kept = spectrum(curvature, floor)
-    return np.asarray((directions[:, kept] / strengths[kept]) @ directions[:, kept].T)
+def in_std_errors(plan: Plan, solution: Solution, move: Floats) -> float:
+    """The root mean square over coefficients of a move in φ, each in its standard errors."""
+    uncertainty = uncertainty_of(solution)
+    if uncertainty is None:
+        return 0.0
+    ratios = plan.coordinates.basis @ move / np.maximum(std_errors(plan, uncertainty), 1e-100)
+    return float(np.sqrt(np.mean(ratios**2)))
 
 
-def sandwich(scores: Floats, curvatures: Floats, inverse: Floats | None = None) -> Uncertainty | None:
-    """From each group's (groups, d) gradient at the estimate and its (groups, d, d) curvature."""
-    groups, d = scores.shape
-    if groups < 2:
-        return None
-    if inverse is None:
-        inverse = np.linalg.pinv(curvatures.sum(axis=0))
-    moves = scores @ inverse.T
+def leave_one_out_moves(solution: Solution, scores: GroupScores) -> Floats:
+    """(groups, d) one Newton step after each group is left out: (H − its curvature)⁻¹·its score."""
+    inverse = solution.inverse_curvature
+    moves = scores.values @ inverse
+    if scores.curvatures is None:
+        return moves
     # The margin keeps this solvable when one group alone informs a direction.
-    shifts = np.linalg.solve((1 + 1e-9) * np.eye(d) - inverse @ curvatures, moves[..., None])[..., 0]
-    return Uncertainty(moves.T @ moves * groups / (groups - 1), groups - 1, shifts)
-
-
-def distance(basis: Floats, error: Floats, covariance: Floats) -> float:
-    """The root mean square over coefficients of an error, in standard errors. Both are (d, d) in φ."""
-    errors, variances = (((basis @ matrix) * basis).sum(axis=1) for matrix in (error, covariance))
-    return float(np.sqrt(np.mean(np.maximum(errors, 0) / np.maximum(variances, 1e-300))))
+    remaining = (1 + 1e-9) * np.eye(len(inverse)) - inverse @ scores.curvatures
+    return np.asarray(np.linalg.solve(remaining, moves[..., None])[..., 0])

@@ -1,87 +1,99 @@
-"""AVGM (Zhang, Duchi and Wainwright, 2012): the mean of the workers' own minimisers."""
+"""The mean of the workers' own fits: AVGM of Zhang, Duchi and Wainwright (2012), the paper's baseline.
+
+A fit on n rows has a bias of order 1/n, which no number of workers averages away.
+"""
 
 from collections.abc import Sequence
 
-import msgspec
 import numpy as np
 from msgspec import Struct
 
-from fedshot.arrays import Floats, Ints
-from fedshot.inference.uncertainty import group_count, sandwich
-from fedshot.methods.local_fits import minimiser_spread
-from fedshot.models.objective import Objectives
-from fedshot.protocol.bits import Layout
-from fedshot.protocol.estimator import Estimate, Estimator, Wave, require_bits, with_settings
+from fedshot.arrays import Floats
+from fedshot.methods.budget import FINE_BITS
+from fedshot.methods.own_fits import own_fits, typical_fit
+from fedshot.models.objective import Objective
+from fedshot.protocol.blocks import Magnitude, Measurements, Vector
+from fedshot.protocol.estimator import Wave
 from fedshot.protocol.noise import Noise
 from fedshot.protocol.plan import Plan
-from fedshot.protocol.tally import Tally, fixed_point
-from fedshot.results.result import Finding
-from fedshot.uplinks import Channel, Quantiser, Sampler
-from fedshot.uplinks.quantiser import WIDEST_ENTRY
+from fedshot.protocol.solution import Finding, GroupScores, Solution
+from fedshot.protocol.statistic import Choices, Statistic
+from fedshot.protocol.uplink import Uplink
 
-FRACTION_BITS = 40
-WIDEST_SCATTER = 3.0  # variance of the signals, over what workers that are alike would show
-
-
-class Settings(Struct, frozen=True, forbid_unknown_fields=True):
-    channel: Channel
+# Workers are taken to differ if their fits vary this many times as much as the declared columns predict.
+# That prediction is rough, so a lower limit would flag workers who are alike.
+WIDEST_SCATTER = 3.0
 
 
-class Average(Estimator):
-    name = "average"
-    private = True
+class Settings(Struct, frozen=True):
+    """There are none."""
+
+
+class OwnFit(Statistic):
+    most_bits_each: int | None = None  # coefficient
 
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan)
-        self.channel = msgspec.convert(plan.settings, Settings).channel
-        if self.channel.entries != plan.frame.d:
-            raise ValueError("the channel must have one entry for each coefficient")
-        self.layout = Layout(self.channel.sizes)
+        self.settings = Settings()
+        most_bits = self.most_bits_each and self.most_bits_each * plan.d
+        self.blocks = [
+            Vector(name="fit", key="channel", entries=plan.d, fewest_bits=plan.d, most_bits=most_bits)
+        ]
 
     @classmethod
     def default_bits(cls, draft: Plan) -> int:
-        return 16 * draft.frame.d
+        return (cls.most_bits_each or FINE_BITS) * draft.d
 
     @classmethod
-    def design(cls, draft: Plan) -> Plan:
-        require_bits(draft, draft.frame.d)
-        return with_settings(draft, Settings(cls._channel(draft, draft.bits)))
+    def choose(cls, draft: Plan, uplink: type[Uplink]) -> Choices:
+        return Choices(Settings(), {"fit": Magnitude(smallest=1, largest=1, bounded=True)})
 
-    @classmethod
-    def _channel(cls, draft: Plan, bits: int) -> Channel:
-        d = draft.frame.d
-        if draft.study.epsilon is not None:
-            return Sampler.fitted(np.ones(d), bits, draft.study.epsilon)
-        widths = [min(WIDEST_ENTRY, (bits + j) // d) for j in range(d)]
-        return Quantiser(widths, [1.0] * d, [1.0], bounded=True)
+    def measure(self, objective: Objective, public: Noise) -> Measurements:
+        return {"fit": own_fits(objective, self.plan.penalty)}
 
-    def encode(self, objectives: Objectives, public: Noise) -> Ints:
-        return self.channel.encode(objectives.own_minimisers(self.plan.frame.penalty), public)
+    def solve(self, waves: Sequence[Wave]) -> Solution:
+        """The mean minimises the sum of equal quadratics around the workers' fits. No signal shows their
+        curvature, so it is the one that the study declares. The standard errors do not depend on it.
+        """
+        sums, mean_rows = waves[0].sums(), self.plan.study.mean_rows
+        point = sums.total("fit") / sums.workers
+        residuals = np.outer(sums.group_sizes, point) - sums["fit"]
+        typical = typical_fit(self.plan, mean_rows)
+        worker_curvature = typical.curvature * mean_rows
+        variances = np.diag(GroupScores(residuals).covariance) / sums.workers
+        like_variances = typical.spread**2 + sums.variances["fit"] / sums.workers
+        return Solution(
+            point=np.clip(point, -1, 1),
+            confined=True,
+            rows=sums.workers * mean_rows,
+            curvature=sums.workers * worker_curvature,
+            scores=GroupScores(residuals @ worker_curvature),
+            added_noise=(worker_curvature * sums.variances["fit"]) @ worker_curvature,
+            caveats=self._local_bias(
+                std_errors=np.sqrt(variances / sums.workers),
+                farthest_fits=np.abs(point) + 2 * typical.spread,
+                scatter=variances / like_variances,
+            ),
+        )
 
-    def tally(self, codes: Ints, public: Noise) -> Tally:
-        values = np.column_stack([np.ones(len(codes)), self.channel.decode(codes, public).values])
-        groups = public.groups(group_count(values.shape[1]))
-        return Tally.of(len(codes), groups, fixed_point(values, FRACTION_BITS))
-
-    def decode(self, waves: Sequence[Wave]) -> Estimate:
-        sums = waves[0].tally.sums / 2.0**FRACTION_BITS
-        counts, totals = sums[:, :1], sums[:, 1:]
-        point = totals.sum(axis=0) / counts.sum()
-        identity = np.eye(len(point))
-        uncertainty = sandwich(counts * point - totals, counts[..., None] * identity)
-        findings = self._bias(point, np.diag(uncertainty.covariance), counts.sum()) if uncertainty else []
-        return Estimate(np.clip(point, -1, 1), uncertainty, findings=findings)
-
-    def _bias(self, point: Floats, variances: Floats, workers: float) -> list[Finding]:
-        """No signal shows the bias of a mean of minimisers, so the study must rule it out."""
-        n, d = self.plan.study.mean_rows, len(point)
-        spread = minimiser_spread(self.plan, n)
-        if d / n > np.sqrt(variances.min()):
+    def _local_bias(self, *, std_errors: Floats, farthest_fits: Floats, scatter: Floats) -> list[Finding]:
+        """No signal shows this bias, so the study must rule it out."""
+        n = self.plan.study.mean_rows
+        if self.plan.d / n > std_errors.min():
             cause = f"a worker's own fit on {n:.3g} row(s) has a bias that no number of workers averages away"
-        elif (np.abs(point) + 2 * spread > 1).any():
+        elif farthest_fits.max() > 1:
             cause = "workers' own fits are cut off at the edge of the search box, which biases their mean"
-        elif (workers * variances > WIDEST_SCATTER * (spread**2 + self.channel.variances)).any():
+        elif scatter.max() > WIDEST_SCATTER:
             cause = "the workers differ, so the mean of their own fits is not the pooled fit"
         else:
             return []
         return [Finding("local-bias", f'{cause}; use method "auto"')]
+
+
+class OneBit(OwnFit):
+    """Theorem 6 of the paper: bit j is 1 with probability (1 + θⱼ)/2, which is unbiased rounding to one bit.
+
+    The error is O(n^-1/2 + m^-1/2).
+    """
+
+    most_bits_each = 1

@@ -1,27 +1,50 @@
-"""[analyst] A study to its first plan."""
+"""[analyst] A study to its first plan: the method, then the statistic's constants, then the uplink's."""
 
 import msgspec
 
 from fedshot.errors import InputError
-from fedshot.methods import build_estimator, find_method
+from fedshot.methods import build_estimator, methods_named
 from fedshot.methods.auto import choose_method
+from fedshot.protocol import schedule
 from fedshot.protocol.plan import Plan
-from fedshot.protocol.typical import standardise
 from fedshot.study import Study
-from fedshot.study.terms import Model
+from fedshot.study.standardise import standard_coordinates
+from fedshot.study.terms import ExpandedFormula
+from fedshot.uplinks import uplink_for
 
 
-def first_plan(study: Study, model: Model) -> Plan:
+def first_plan(study: Study, formula: ExpandedFormula) -> Plan:
     """The plan knows only what the study says. A study that cannot work is refused here."""
-    origin, basis, unit = standardise(study, model)
+    coordinates = standard_coordinates(study, formula)
     draft = Plan(
-        study=study, model=model, origin=origin.tolist(), basis=basis.tolist(), unit=unit, method="", bits=1
+        study=study,
+        formula=formula,
+        origin=coordinates.origin.tolist(),
+        basis=coordinates.basis.tolist(),
+        unit=coordinates.unit,
+        method=study.method,
+        bits=1,
     )
     name, reason = choose_method(draft) if study.method == "auto" else (study.method, "")
-    method, draft = find_method(name), msgspec.structs.replace(draft, method=name, reason=reason)
-    if study.epsilon is not None and not method.private:
-        raise InputError(f'{name} cannot decode private signals; remove `epsilon` or use method "auto"')
-    plan = method.design(msgspec.structs.replace(draft, bits=study.bits or method.default_bits(draft)))
-    plan = Plan.from_bytes(plan.data)  # exactly what a worker will see
-    build_estimator(plan)
-    return plan
+    method = next(method for method in methods_named(name) if method.suits(draft))
+    statistic, uplink = method.statistic_class(), uplink_for(study)
+    draft = draft.changed(
+        method=name,
+        reason=reason,
+        admit=schedule.first_admit(study) if method.in_waves else 1.0,
+        bits=study.bits or statistic.default_bits(draft),
+    )
+
+    choices = statistic.choose(draft, uplink)
+    settings = ({"form": method.form} if method.form else {}) | msgspec.to_builtins(choices.settings)
+    blocks = statistic(draft.changed(settings=settings)).blocks
+    if draft.bits < uplink.fewest_bits(blocks):
+        raise InputError(
+            f"bits = {draft.bits} is too small for {name} with {draft.d} coefficients; "
+            f"the smallest that works is {uplink.fewest_bits(blocks)}"
+        )
+    settings |= uplink.choose(draft, blocks, choices.magnitudes) | (
+        {"informed": 0} if method.in_waves else {}
+    )
+    plan = Plan.from_bytes(draft.changed(settings=settings).data)  # exactly what a worker will see
+    return build_estimator(plan).plan

@@ -1,50 +1,54 @@
-"""Standardised coordinates φ, derived from the study alone. The search box is [-1, 1]^d in them."""
+"""Standardised coefficients φ, in which every method works. The search box is [-1, 1]^d in them.
+
+The coefficients in the table's units are θ = origin + basis·φ. A row x then has the linear predictor
+
+    η = (x·θ + its offset) / unit = z·φ + offset,    where z = x·basis / unit
+"""
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
-from fedshot.arrays import Floats
-from fedshot.models.losses import Loss
-from fedshot.models.objective import FEW_COLUMNS, Objectives, Quadratic, dot
+from fedshot.arrays import FEW_COLUMNS, Floats, dot
+from fedshot.models.quadratic import Quadratic
 from fedshot.models.rows import Batch
 
 
 @dataclass(frozen=True)
-class Frame:
-    """Coefficients in the table's units are origin + basis·φ."""
-
-    loss: Loss
+class Coordinates:
     origin: Floats  # (d,)
     basis: Floats  # (d, d)
-    unit: float  # labels and eta are divided by this
-    ridge: Floats  # (d,) the penalty on each coefficient, in the table's units
+    unit: float  # of the response and of eta
 
-    @property
-    def d(self) -> int:
-        return len(self.origin)
-
-    @cached_property
-    def penalty(self) -> Quadratic:
-        """The ridge penalty in φ. It is public, so the aggregator can add it and no bits carry it."""
-        weighted = self.basis.T * self.ridge / self.unit**2
-        return Quadratic(weighted @ self.basis, weighted @ self.origin)
-
-    def objectives(self, batch: Batch) -> Objectives:
-        # numpy's product of many tiny matrices is slow, and a worker's result must not depend on its batch.
-        by_column = batch.x.shape[1] == 1 and self.d <= FEW_COLUMNS
-        offset = dot(batch.x, self.origin) if by_column else batch.x @ self.origin
-        if batch.offset is not None:
-            offset += batch.offset
-        basis = self.basis / self.unit
-        z = np.stack([dot(batch.x, column) for column in basis.T], -1) if by_column else batch.x @ basis
-        return Objectives(self.loss, z, batch.y / self.unit, offset / self.unit)
+    def standardise(self, batch: Batch) -> Batch:
+        """With z as the design matrix, and the origin's part of eta in the offset."""
+        x, basis = batch.x, self.basis / self.unit
+        if x.shape[1] == 1 and len(basis) <= FEW_COLUMNS:  # numpy is slow at many tiny matrices
+            z, offset = np.stack([dot(x, column) for column in basis.T], -1), dot(x, self.origin)
+        else:
+            z, offset = x @ basis, x @ self.origin
+        if "offset" in batch.columns:
+            offset += batch.columns["offset"]
+        scaled = {"response": batch.columns["response"] / self.unit, "offset": offset / self.unit}
+        return Batch(z, batch.columns | scaled)
 
     def coefficients(self, points: Floats) -> Floats:
         """(..., d) points in the table's units."""
         return self.origin + points @ self.basis.T
 
-    def points(self, coefficients: Floats) -> Floats:
-        """(d,) coefficients as a point φ."""
+    def point(self, coefficients: Floats) -> Floats:
+        """(d,) coefficients as φ."""
         return np.asarray(np.linalg.solve(self.basis, coefficients - self.origin))
+
+    def variances(self, covariance: Floats) -> Floats:
+        """(d,) of the coefficients in the table's units, from a covariance of φ."""
+        return np.asarray(np.maximum(((self.basis @ covariance) * self.basis).sum(axis=1), 0))
+
+    def gradients(self, gradients: Floats) -> Floats:
+        """(count, d) gradients of the loss in φ, in the table's units."""
+        return np.asarray(np.linalg.solve(self.basis.T, gradients.T).T * self.unit**2)
+
+    def ridge_penalty(self, strengths: Floats) -> Quadratic:
+        """Σ strengthⱼ·θⱼ²/2 as a function of φ."""
+        weighted = self.basis.T * strengths / self.unit**2
+        return Quadratic(weighted @ self.basis, weighted @ self.origin)

@@ -1,145 +1,106 @@
-"""The losses of a batch of workers, as functions of the standardised coefficients φ."""
+"""A batch of workers' losses as functions of the standardised coefficients φ. It is all that a method sees.
 
-from dataclasses import dataclass, replace
+Each worker's numbers are the same, to the last bit, in any batch. A real worker is a batch of one.
+"""
+
+from abc import abstractmethod
+from dataclasses import dataclass
 
 import numpy as np
 
-from fedshot.arrays import Bools, Floats, Ints
-from fedshot.models.losses import Loss
-
-NEWTON_STEPS = 100
-HALVINGS = 40
-ROWS_AT_ONCE = 2048
-LIGHT_PENALTY = 1e-4  # gives a worker with fewer rows than coefficients one minimiser
-FEW_COLUMNS = 6  # up to here, a loop over columns beats numpy's product of many tiny matrices
-
-
-def dot(vectors: Floats, others: Floats) -> Floats:
-    """Along the last axis, which is short. Each result is the same, to the last bit, in any batch."""
-    total = vectors[..., 0] * others[..., 0]
-    for column in range(1, vectors.shape[-1]):
-        total += vectors[..., column] * others[..., column]
-    return total
+from fedshot.arrays import Floats, Ints
+from fedshot.models.newton import Function
 
 
 @dataclass(frozen=True)
-class Quadratic:
-    """φᵀ·curvature·φ/2 + slope·φ."""
+class Expansion:
+    """Each worker's summed loss near a centre, to second order. After a move u it has grown by
 
-    curvature: Floats  # (d, d)
-    slope: Floats  # (d,)
+        Σ slope·(direction·u) + curvature·(direction·u)²/2
 
-    @classmethod
-    def around(cls, centre: Floats, curvature: Floats) -> "Quadratic":
-        return cls(curvature, -curvature @ centre)
-
-    def __add__(self, other: "Quadratic") -> "Quadratic":
-        return Quadratic(self.curvature + other.curvature, self.slope + other.slope)
-
-    def __mul__(self, weight: float) -> "Quadratic":
-        return Quadratic(self.curvature * weight, self.slope * weight)
-
-    def gradient(self, points: Floats) -> Floats:
-        """At (..., d) points."""
-        if len(self.slope) <= FEW_COLUMNS:
-            columns = [
-                dot(points, row) + slope for row, slope in zip(self.curvature.T, self.slope, strict=True)
-            ]
-            return np.moveaxis(np.array(columns), 0, -1)
-        return np.asarray((points[..., None, :] @ self.curvature)[..., 0, :] + self.slope)
-
-    def value(self, points: Floats) -> Floats:
-        return np.asarray(((self.gradient(points) + self.slope) * points).sum(axis=-1) / 2)
-
-
-@dataclass(frozen=True)
-class Objectives:
-    """Each worker's mean loss over its n rows, with eta = z·φ + offset and no penalty.
-
-    Points are (k, d), one for each worker, or (d,), one for all.
+    The sum has a part for each row.
     """
 
-    loss: Loss
-    z: Floats  # (k, n, d)
-    y: Floats  # (k, n)
-    offset: Floats  # (k, n)
-
-    def __getitem__(self, workers: Ints | slice) -> "Objectives":
-        return replace(self, z=self.z[workers], y=self.y[workers], offset=self.offset[workers])
+    directions: Floats  # (k, n, d)
+    slopes: Floats  # (k, n)
+    curvatures: Floats  # (k, n), none negative
 
     @property
-    def n(self) -> int:
-        return int(self.z.shape[1])
+    def gradient(self) -> Floats:
+        """(k, d)."""
+        return np.asarray((self.slopes[:, None, :] @ self.directions)[:, 0])
 
-    def rows(self, chosen: Ints) -> "Objectives":
-        """With only these (k, rows) of each worker."""
-        index = chosen + self.n * np.arange(len(chosen))[:, None]
-        z = self.z.reshape(-1, self.z.shape[2]).take(index, axis=0)
-        return replace(self, z=z, y=self.y.take(index), offset=self.offset.take(index))
+    @property
+    def scores(self) -> Floats:
+        """(k, n, d) each row's part of the gradient."""
+        return self.directions * self.slopes[..., None]
 
-    def eta(self, points: Floats) -> Floats:
-        if self.n == 1 and self.z.shape[2] <= FEW_COLUMNS:
-            return dot(self.z[:, 0], points)[..., None] + self.offset
-        return np.asarray((self.z @ np.ascontiguousarray(points)[..., None])[..., 0] + self.offset)
+    def curvature_factor(self, weight: float = 1.0) -> Floats:
+        """(k, n, d) a matrix A for which AᵀA is the curvature, times the weight."""
+        return np.asarray(self.directions * np.sqrt(self.curvatures * weight)[..., None])
 
-    def value(self, points: Floats) -> Floats:
-        return np.asarray(self.loss.value(self.eta(points), self.y).mean(axis=1))
+    @property
+    def working_residuals(self) -> Floats:
+        """(k, n) b such that the expansion is ‖A·u − b‖²/2, plus a constant. No curvature may be zero."""
+        return np.asarray(-self.slopes / np.sqrt(self.curvatures))
 
+
+@dataclass(frozen=True, kw_only=True)
+class Smoothing:
+    """Asks for an expansion that holds around the final answer, when the centre is only a rough guess."""
+
+    centre_variance: float  # of each coordinate of the centre, about the final answer
+    dispersion: float  # a row's variance of the slope, over its curvature
+    curvature_damping: float  # from 0 to 1: how far to raise the curvature, so that no step overshoots
+
+
+class Objective(Function):
+    """Each worker's mean loss over its n rows, with no penalty.
+
+    Points and centres are (k, d), one for each worker, or (d,), one for all.
+    """
+
+    convex = True
+
+    @property
+    @abstractmethod
+    def shape(self) -> tuple[int, ...]:
+        """(k, n, d)."""
+
+    @property
+    def workers(self) -> int:
+        return self.shape[0]
+
+    @property
+    def rows(self) -> int:
+        """Of each worker."""
+        return self.shape[1]
+
+    @property
+    def d(self) -> int:
+        return self.shape[2]
+
+    @abstractmethod
+    def select(self, workers: Ints) -> "Objective": ...
+
+    @abstractmethod
+    def subset(self, rows: Ints | slice) -> "Objective":
+        """The loss of only some rows: (k, count) of them for each worker, or one slice for all."""
+
+    @abstractmethod
     def gradient(self, points: Floats) -> Floats:
-        slopes = self.loss.slope(self.eta(points), self.y)
-        if self.n == 1:
-            return np.multiply(self.z[:, 0], slopes, order="F" if self.z.shape[2] <= FEW_COLUMNS else "C")
-        return np.asarray((slopes[:, None, :] @ self.z)[:, 0] / self.n)
+        """(k, d)."""
 
-    def curvature(self, points: Floats) -> Floats:
-        weights, total = self.loss.curvature(self.eta(points), self.y), np.zeros(())
-        for first in range(0, self.n, ROWS_AT_ONCE):  # a weighted copy of a large site would leave the cache
-            z = self.z[:, first : first + ROWS_AT_ONCE]
-            total = total + (z * weights[:, first : first + ROWS_AT_ONCE, None]).mT @ z
-        return np.asarray(total / self.n)
+    @abstractmethod
+    def gradients_at(self, points: Floats) -> Floats:
+        """(k, count, d) every worker's gradient at each of (count, d) points."""
 
-    def own_minimisers(self, penalty: Quadratic) -> Floats:
-        """The paper's θⁱ: (k, d) points of the search box."""
-        origin = np.zeros(self.z.shape[2])
-        light = Quadratic.around(origin, LIGHT_PENALTY * np.eye(len(origin)))
-        return np.clip(self.minimise(penalty + light, origin)[0], -1, 1)
+    @abstractmethod
+    def expand(
+        self, centres: Floats, basis: Floats | None = None, smoothing: Smoothing | None = None
+    ) -> Expansion:
+        """Taylor's, unless it is smoothed. With a (d, d) basis, it is in u, where φ = centre + basis·u."""
 
-    def minimise(self, penalty: Quadratic, start: Floats, tolerance: float = 1e-12) -> tuple[Floats, Bools]:
-        """Each worker's minimiser of its loss plus the penalty, and whether it was reached.
-
-        Damped Newton steps. Each worker stops by itself, so its answer does not depend on the batch.
-        The penalty must make every worker's curvature invertible.
-        """
-        points = np.broadcast_to(start, (len(self.z), self.z.shape[2])).copy()
-        active, rest = np.arange(len(points)), self
-        for _ in range(NEWTON_STEPS):
-            here = points[active]
-            gradient = rest.gradient(here) + penalty.gradient(here)
-            step = np.linalg.solve(rest.curvature(here) + penalty.curvature, gradient[..., None])[..., 0]
-            if self.loss.quadratic:
-                return here - step, np.ones(len(points), bool)
-            gain = (gradient * step).sum(axis=1)
-            going = np.flatnonzero(gain > tolerance)
-            if len(going) < len(active):
-                points[active] = here - step
-                active, rest = active[going], rest[going]
-                here, step, gain = here[going], step[going], gain[going]
-            if not len(active):
-                break
-            points[active] = rest._backtrack(penalty, here, step, gain)
-        reached = np.ones(len(points), bool)
-        reached[active] = False
-        return points, reached
-
-    def _backtrack(self, penalty: Quadratic, here: Floats, step: Floats, gain: Floats) -> Floats:
-        before = self.value(here) + penalty.value(here)
-        there = here - step
-        pending, rest = np.arange(len(here)), self
-        for halvings in range(HALVINGS):
-            after = rest.value(there[pending]) + penalty.value(there[pending])
-            pending = pending[~(after <= before[pending] - 0.1 * gain[pending] / 2**halvings)]
-            if not len(pending):
-                break
-            rest = self[pending]
-            there[pending] = here[pending] - step[pending] / 2 ** (halvings + 1)
-        return there
+    @abstractmethod
+    def cubic_slopes(self, centres: Floats) -> Floats:
+        """(4, k, n) two orders more than `expand`: each slope as a cubic in direction·u, constant first."""

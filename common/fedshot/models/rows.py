@@ -1,4 +1,4 @@
-"""The rows of one or many workers, in the table's units."""
+"""The rows of one or many workers: a design matrix, and the model's other columns by role."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,9 +15,13 @@ BATCH_ROWS = 1 << 15  # unless one worker has more; a method may need hundreds o
 class Batch:
     """Workers with the same number of rows."""
 
-    x: Floats  # (k, n, d) design matrix
-    y: Floats  # (k, n)
-    offset: Floats | None = None  # (k, n)
+    x: Floats  # (k, n, d)
+    columns: dict[str, Floats]  # (k, n) each, by role: "response", and perhaps "offset"
+
+    def rows(self) -> "Rows":
+        workers, rows, d = self.x.shape
+        columns = {role: values.ravel() for role, values in self.columns.items()}
+        return Rows(self.x.reshape(-1, d), columns, np.full(workers, rows))
 
 
 @dataclass(frozen=True)
@@ -25,39 +29,56 @@ class Rows:
     """Workers with any numbers of rows. Each worker's rows are adjacent, in worker order."""
 
     x: Floats  # (rows, d)
-    y: Floats  # (rows,)
+    columns: dict[str, Floats]  # (rows,) each, by role
     counts: Ints  # (k,) rows of each worker, at least 1
-    offset: Floats | None = None
+
+    @cached_property
+    def starts(self) -> Ints:
+        """(k,) each worker's first row."""
+        return np.cumsum(self.counts) - self.counts
 
     def pooled(self) -> Batch:
         """All rows, as if one worker held them."""
-        return Batch(self.x[None], self.y[None], None if self.offset is None else self.offset[None])
+        return self._batch(np.s_[None, :])
+
+    def span(self, first: int, stop: int) -> "Rows":
+        """The workers from `first` up to `stop`, without a copy."""
+        counts = self.counts[first:stop]
+        return self._rows(slice(self.starts[first], self.starts[first] + counts.sum()), counts)
 
     def select(self, workers: Ints) -> "Rows":
         counts = self.counts[workers]
-        shift = self._starts[workers] - (np.cumsum(counts) - counts)
-        index = np.repeat(shift, counts) + np.arange(counts.sum())
-        return Rows(self.x[index], self.y[index], counts, None if self.offset is None else self.offset[index])
+        shifts = self.starts[workers] - (np.cumsum(counts) - counts)
+        return self._rows(np.repeat(shifts, counts) + np.arange(counts.sum()), counts)
 
-    def batches(self, most_workers: int) -> Iterator[tuple[Ints, Batch]]:
-        """Every worker once, as (positions, batch).
+    def batches(self, workers: Ints, most_workers: int) -> Iterator[tuple[Ints, Batch]]:
+        """Each of these workers once, as (places in `workers`, batch).
 
         Dense batches give each worker the same arithmetic as it would have alone, to the last bit.
         """
-        if len(self.counts) == 1:
-            yield np.zeros(1, np.int64), self.pooled()  # no copy of a large site
-            return
-        starts = self._starts
-        order = np.argsort(self.counts, kind="stable")
-        for alike in filter(len, np.split(order, np.flatnonzero(np.diff(self.counts[order])) + 1)):
-            n = int(self.counts[alike[0]])
-            size = max(1, min(most_workers, BATCH_ROWS // n))
+        counts = self.counts[workers]
+        order = np.argsort(counts, kind="stable")
+        for alike in filter(len, np.split(order, np.flatnonzero(np.diff(counts[order])) + 1)):
+            n = int(counts[alike[0]])
+            size = batch_size(n, most_workers)
             for first in range(0, len(alike), size):
-                workers = alike[first : first + size]
-                index = starts[workers, None] + np.arange(n)
-                offset = None if self.offset is None else self.offset[index]
-                yield workers, Batch(self.x.take(index, axis=0), self.y[index], offset)
+                places = alike[first : first + size]
+                starts = self.starts[workers[places]]
+                if len(places) == 1:  # no copy of a large site
+                    yield places, self._batch(np.s_[None, starts[0] : starts[0] + n])
+                else:
+                    index = starts[:, None] + np.arange(n)
+                    yield places, Batch(self.x.take(index, axis=0), self._columns(index))
 
-    @cached_property
-    def _starts(self) -> Ints:
-        return np.cumsum(self.counts) - self.counts
+    def _rows(self, index: Ints | slice, counts: Ints) -> "Rows":
+        return Rows(self.x[index], self._columns(index), counts)
+
+    def _batch(self, index: tuple[None, slice]) -> Batch:
+        return Batch(self.x[index], self._columns(index))
+
+    def _columns(self, index: Ints | slice | tuple[None, slice]) -> dict[str, Floats]:
+        return {role: values[index] for role, values in self.columns.items()}
+
+
+def batch_size(rows_each: int, most_workers: int) -> int:
+    return max(1, min(most_workers, BATCH_ROWS // rows_each))

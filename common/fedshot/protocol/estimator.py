@@ -1,122 +1,110 @@
-"""The interface of a method."""
+"""A method's parts put together for one plan, and the signals that answer that plan."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any
 
 import msgspec
-import numpy as np
-from msgspec import Struct
 
-from fedshot.arrays import Bools, Floats, Ints
 from fedshot.errors import InputError
-from fedshot.models.objective import Objectives
 from fedshot.protocol.bits import Layout
-from fedshot.protocol.noise import Noise
 from fedshot.protocol.plan import Plan
+from fedshot.protocol.statistic import Statistic
+from fedshot.protocol.sums import Sums
 from fedshot.protocol.tally import Tally
-from fedshot.results.result import Finding
+from fedshot.protocol.uplink import Uplink
 
 
-@dataclass(frozen=True)
+def always(draft: Plan) -> bool:
+    return True
+
+
+@dataclass(frozen=True, kw_only=True)
+class Method:
+    """A row of `fedshot.methods.METHODS`."""
+
+    name: str  # the study's `method`
+    form: str | None = None  # tells the rows of one name apart
+    suits: Callable[[Plan], bool] = always  # of those rows, a study gets the first that suits it
+    statistic: str  # its file in methods/ and its class; imported on first use, since a worker needs only one
+    in_waves: bool = False  # whether `fedshot.protocol.schedule` moves its centre from plan to plan
+    if_biased: str = 'use method "waves"'  # the advice for when its approximation does not hold
+
+    def statistic_class(self) -> type[Statistic]:
+        module, name = self.statistic.rsplit(".", 1)
+        found: type[Statistic] = getattr(import_module(f"fedshot.methods.{module}"), name)
+        return found
+
+
+class _CommonSettings(msgspec.Struct):
+    """The settings that belong to neither the statistic nor the uplink."""
+
+    form: str | None = None
+    informed: int = 0  # the signals behind the plan's centre
+
+
+class Estimator:
+    """A plan with its statistic and its uplink, whose signals are sure to fit the budget."""
+
+    def __init__(self, plan: Plan, method: Method, uplink: type[Uplink]) -> None:
+        self.plan, self.method = plan, method
+        try:
+            common = msgspec.convert(plan.settings, _CommonSettings)
+            self.statistic = method.statistic_class()(plan)
+            self.uplink = uplink(plan, self.statistic.blocks)
+        except ValueError as error:
+            raise InputError(f"not a valid plan: {error}") from None
+        self.informed = common.informed
+        known = {
+            *common.__struct_fields__,
+            *self.statistic.settings.__struct_encode_fields__,
+            *self.uplink.keys,
+        }
+        if unknown := plan.settings.keys() - known:
+            raise InputError(f"not a valid plan: it has the unknown setting {min(unknown)!r}")
+        if not 1 <= self.layout.bits <= plan.bits:
+            raise InputError(f"the plan asks for {self.layout.bits} bits, and its budget is {plan.bits}")
+
+    @property
+    def layout(self) -> Layout:
+        return self.uplink.layout
+
+    def for_plan(self, plan: Plan) -> "Estimator":
+        """The same parts under a later plan, exactly as a worker will read it."""
+        return _from_bytes(plan.data, self.method, type(self.uplink))
+
+    def gradient_field(self, tally: Tally) -> Any:
+        """Every node that MRE-C reconstructed, as a `GradientField`. No other method has one."""
+        if not hasattr(self.statistic, "gradient_field"):
+            raise InputError(f"{self.method.name} reconstructs no gradient field")
+        return self.statistic.gradient_field(tally)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process builds its own from the plan's bytes."""
+        return _from_bytes, (self.plan.data, self.method, type(self.uplink))
+
+
+def _from_bytes(data: bytes, method: Method, uplink: type[Uplink]) -> Estimator:
+    return Estimator(Plan.from_bytes(data), method, uplink)
+
+
+@dataclass(frozen=True, eq=False)
 class Wave:
     """A plan, and the tally of the signals that answer it."""
 
-    plan: Plan
+    estimator: Estimator
     tally: Tally
-    # What a method has worked out from these two, so that each later plan need not do it again.
-    memo: dict[str, Any] = field(default_factory=dict, init=False, compare=False, repr=False)
 
+    @property
+    def plan(self) -> Plan:
+        return self.estimator.plan
 
-@dataclass(frozen=True)
-class Uncertainty:
-    """What a method knows of its own error, in φ. It includes the noise of quantising."""
+    @property
+    def workers(self) -> int:
+        return self.tally.workers
 
-    covariance: Floats  # (d, d)
-    freedom: float  # degrees of freedom, for intervals
-    shifts: Floats | None = None  # (groups, d) how the point moves when one group is left out
-    approximate: bool = False
-
-    def std_errors(self, basis: Floats) -> Floats:
-        """In the table's units, given the frame's basis."""
-        return np.asarray(np.sqrt(np.maximum(((basis @ self.covariance) * basis).sum(axis=1), 0)))
-
-
-@dataclass(frozen=True)
-class Estimate:
-    point: Floats  # (d,) in φ; always finite
-    uncertainty: Uncertainty | None = None
-    clipped: float = 0.0  # share of signals
-    findings: Sequence[Finding] = ()  # those that only the method can make; `verdict` adds the others
-    details: dict[str, Any] = field(default_factory=dict)  # plain JSON values, in the table's units
-
-
-class Estimator(ABC):
-    """A frozen object built from a plan, with pure functions over arrays.
-
-    Plans come from the network, so building one checks the settings and raises ValueError on bad ones.
-    """
-
-    name: ClassVar[str]
-    boxed: ClassVar[bool] = True  # whether the estimate must lie in the search box
-    private: ClassVar[bool] = False  # whether it can decode signals that `epsilon` has disturbed
-    layout: Layout
-
-    def __init__(self, plan: Plan) -> None:
-        self.plan = plan
-
-    @classmethod
-    def build(cls, plan: Plan) -> "Estimator":
-        """A method with several forms returns the one that the plan names."""
-        return cls(plan)
-
-    @classmethod
-    @abstractmethod
-    def default_bits(cls, draft: Plan) -> int:
-        """[analyst] The budget for a study that gives none. The draft has no bits or settings yet."""
-
-    @classmethod
-    @abstractmethod
-    def design(cls, draft: Plan) -> Plan:
-        """[analyst] The first plan: the draft with its settings. Refuses a study that it cannot serve."""
-
-    @abstractmethod
-    def encode(self, objectives: Objectives, public: Noise) -> Ints:
-        """[worker] (k, fields) codes. Private noise is added later, to all fields alike."""
-
-    def impossible(self, codes: Ints) -> Bools:
-        """[aggregator] Which signals no worker would send."""
-        return self.layout.impossible(codes)
-
-    @abstractmethod
-    def tally(self, codes: Ints, public: Noise) -> Tally:
-        """[aggregator] The sums of at least one signal."""
-
-    @abstractmethod
-    def decode(self, waves: Sequence[Wave]) -> Estimate:
-        """[aggregator] From every plan of the study, in order, with at least one signal among them."""
-
-    def due(self, counts: Sequence[int], quiet: float) -> bool:
-        """[aggregator] Whether this plan, the latest, should give way to the next.
-
-        `counts` has the signals so far of each plan. `quiet` is the seconds since the latest signal, plan or
-        first request to wait, and 0 while no worker is waiting.
-        """
-        return False
-
-    def next_plan(self, waves: Sequence[Wave]) -> Plan:
-        """[aggregator] The plan after this one, once it is `due`."""
-        raise InputError(f"{self.name} has one plan")
-
-
-def with_settings(draft: Plan, settings: Struct, **changes: Any) -> Plan:
-    return msgspec.structs.replace(draft, settings=msgspec.to_builtins(settings), **changes)
-
-
-def require_bits(draft: Plan, smallest: int) -> None:
-    if draft.bits < smallest:
-        raise InputError(
-            f"bits = {draft.bits} is too small for {draft.method} with {draft.frame.d} coefficients; "
-            f"the smallest that works is {smallest}"
-        )
+    def sums(self, *names: str, by_group: bool = True) -> Sums:
+        """Of these blocks, or by default of all. Without groups there is less to compute."""
+        uplink, tally = self.estimator.uplink, self.tally if by_group else self.tally.without_groups()
+        return uplink.sums(tally, names or [block.name for block in uplink.blocks])

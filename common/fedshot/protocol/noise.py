@@ -12,8 +12,10 @@ from fedshot.arrays import Floats, Ids, Ints, Words
 GOLDEN = 0x9E3779B97F4A7C15
 FNV_START, FNV_PRIME = 0xCBF29CE484222325, 0x100000001B3
 
-# Streams that are not an estimator's own
+BASE_STREAM = -1  # the sequence itself
+# Streams that no block uses
 GROUP_STREAM, TURN_STREAM = 1 << 30, (1 << 30) + 1
+REHEARSAL_SECRET_STREAM = 1 << 31
 
 
 def worker_keys(ids: Ids | Sequence[bytes]) -> Words:
@@ -61,8 +63,8 @@ class Noise:
     def seeded(cls, seed: int, keys: Words) -> "Noise":
         return cls(mix(keys ^ mix(np.array([seed], np.uint64))))
 
-    def __getitem__(self, workers: Ints | slice) -> "Noise":
-        return Noise(self.states[workers])
+    def __len__(self) -> int:
+        return len(self.states)
 
     def stream(self, number: int) -> "Noise":
         """An independent sequence, 2³² words further on for each number."""

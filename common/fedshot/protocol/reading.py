@@ -1,4 +1,4 @@
-"""[worker] A table to the design matrix that a plan describes."""
+"""[worker] A table to the rows that a plan describes: a design matrix, and the model's other columns."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from fedshot.arrays import Floats, Ids, Ints
 from fedshot.errors import InputError
 from fedshot.models.rows import Rows
 from fedshot.protocol.plan import Plan
-from fedshot.protocol.typical import numeric_facts
+from fedshot.study.declared import marginal
 from fedshot.study.terms import Factor
 from fedshot.table import Source, read_table
 from fedshot.table.usable import UsableRows
@@ -32,9 +32,9 @@ def read_rows(
 
     Without a worker column each row is a worker, with its row number as id, unless `one_worker` has them all.
     """
-    model = plan.model
+    formula, response = plan.formula, plan.formula.response
     grouping = [] if one_worker or worker_column is None else [worker_column]
-    usable = read_factors(source, model.factors, grouping)
+    usable = read_factors(source, formula.factors, grouping)
     usable.require_rows()
 
     order: Ints | slice = slice(None)
@@ -47,28 +47,30 @@ def read_rows(
         order = np.argsort(workers.astype(np.min_scalar_type(len(ids))), kind="stable")
         counts = np.bincount(workers)
 
-    values = _evaluate(usable, plan, model.predictors)
-    if model.response.level is None:
-        y = usable.response(model.response.column, model.response.transform, plan.frame.loss)
+    values = _evaluate(usable, plan, (factor for factor in formula.factors if factor != response))
+    if response.level is None:
+        values[response] = usable.response(response.column, response.transform, plan.model)
     else:
-        y = _evaluate(usable, plan, [model.response])[model.response].astype(np.float64)
-    for factor, own in {**values, model.response: y}.items():
+        values |= _evaluate(usable, plan, [response])
+    for factor, own in values.items():
         _check_range(usable, plan, factor, own)
 
     values = {factor: own[order] for factor, own in values.items()}
     # A column may still be the memory of the caller's table, which may change while the rows are kept.
-    offset = values[model.offset].copy() if model.offset else None
-    rows = Rows(_matrix(plan, values, len(y)), y[order].copy(), counts, offset)
+    columns: dict[str, Floats] = {
+        role: np.array(values[factor], np.float64) for role, factor in formula.roles.items()
+    }
+    rows = Rows(_matrix(plan, values, len(usable)), columns, counts)
     return WorkerRows(rows, ids, usable.dropped, usable.note)
 
 
 def linear_predictor(source: Source, plan: Plan, coefficients: Floats) -> Floats:
     """For each row of a table that needs no response. NaN where a value is missing."""
-    factors = plan.model.predictors
-    usable = read_factors(source, factors or [plan.model.response], [])
+    factors = plan.formula.predictors
+    usable = read_factors(source, factors or [plan.formula.response], [])
     values = _evaluate(usable, plan, factors)
     eta = np.full(len(usable.table), np.nan)
-    offset = values[plan.model.offset] if plan.model.offset else 0.0
+    offset = values[plan.formula.offset] if plan.formula.offset else 0.0
     eta[usable.index] = _matrix(plan, values, len(usable)) @ coefficients + offset
     return eta
 
@@ -100,7 +102,7 @@ def _evaluate(usable: UsableRows, plan: Plan, factors: Iterable[Factor]) -> dict
 def _check_range(usable: UsableRows, plan: Plan, factor: Factor, values: Floats) -> None:
     if factor.level is not None:
         return
-    low, high = numeric_facts(plan.study, factor.variable)[:2]
+    low, high = marginal(plan.study, factor)[:2]
     if values.min() < low or values.max() > high:
         row = np.argmax((values < low) | (values > high))
         problem = (
@@ -110,7 +112,7 @@ def _check_range(usable: UsableRows, plan: Plan, factor: Factor, values: Floats)
 
 
 def _matrix(plan: Plan, values: dict[Factor, np.ndarray], rows: int) -> Floats:
-    terms = [[values[factor] for factor in term.factors] for term in plan.model.terms]
+    terms = [[values[factor] for factor in term.factors] for term in plan.formula.terms]
     x = np.empty((rows, len(terms)))
     size = BLOCK_CELLS // len(terms)
     for first in range(0, rows, size):

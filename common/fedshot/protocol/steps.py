@@ -1,18 +1,24 @@
-"""The path of a signal: rows to payload on a worker, payload to tally on the aggregator."""
+"""The steps of one signal, each marked with the party that takes it. All are pure, and work on batches.
 
-from collections.abc import Callable
+`keys` are the hashes of the workers' ids. Both parties derive a worker's public noise from its key.
+"""
+
+from collections.abc import Callable, Iterable
 from enum import IntEnum
 
 import numpy as np
 
-from fedshot.arrays import Ints, Payloads, Words
+from fedshot.arrays import Ints, Payloads, Words, spans
 from fedshot.models.rows import Batch, Rows
 from fedshot.protocol.estimator import Estimator
 from fedshot.protocol.noise import Entropy, Secret
-from fedshot.protocol.tally import Tally
-from fedshot.uplinks.randomised_response import randomise
+from fedshot.protocol.tally import MOST_ADDENDS, Tally
 
-CHUNK_FIELDS = 1 << 18  # codes handled at once: bounds memory, and stays in cache
+# Fields handled at once. Encoding stays in cache. A tally takes more, since merging two has a fixed cost.
+ENCODED_AT_ONCE, TALLIED_AT_ONCE = 1 << 18, 1 << 21
+
+# Gives the private noise of the workers with these keys.
+Secrets = Callable[[Words], Secret]
 
 
 class Fault(IntEnum):
@@ -23,50 +29,56 @@ class Fault(IntEnum):
     IMPOSSIBLE_FIELD = 2
 
 
-def from_entropy(keys: Words) -> Secret:
-    return Entropy(len(keys))
-
-
-def encode_batch(estimator: Estimator, batch: Batch, keys: Words, private: Secret) -> Payloads:
-    """[worker] The payloads of workers with equal numbers of rows."""
-    plan = estimator.plan
-    codes = estimator.encode(plan.frame.objectives(batch), plan.noise(keys))
-    if plan.study.epsilon is not None:
-        codes = randomise(codes, estimator.layout.sizes, plan.study.epsilon, private)
+def encode_batch(estimator: Estimator, batch: Batch, keys: Words, secret: Secret) -> Payloads:
+    """[worker] Rows to payloads, for workers with equal numbers of rows."""
+    public = estimator.plan.noise(keys)
+    objective = estimator.plan.objective(batch)
+    blocks = estimator.statistic.measure(objective, public)
+    codes = estimator.uplink.encode(blocks, public)
+    codes = estimator.uplink.protect(codes, secret)
     return estimator.layout.pack(codes)
 
 
-def encode_rows(
-    estimator: Estimator, rows: Rows, keys: Words, private: Callable[[Words], Secret] = from_entropy
-) -> Payloads:
-    """[worker] The payload of each worker, in order."""
-    payloads = np.empty((len(keys), estimator.layout.bytes), np.uint8)
-    for workers, batch in rows.batches(_chunk(estimator)):
-        payloads[workers] = encode_batch(estimator, batch, keys[workers], private(keys[workers]))
-    return payloads
-
-
 def find_faults(estimator: Estimator, payloads: Payloads) -> Ints:
-    """[aggregator] A `Fault` for each payload."""
+    """[aggregator] A `Fault` for each payload. Only those with none are stored."""
     faults = np.zeros(len(payloads), np.int64)
-    for part in _parts(estimator, len(payloads)):
-        faults[part][estimator.impossible(estimator.layout.unpack(payloads[part]))] = Fault.IMPOSSIBLE_FIELD
+    for first, stop in spans(0, len(payloads), workers_at_once(estimator)):
+        codes = estimator.layout.unpack(payloads[first:stop])
+        faults[first:stop][estimator.uplink.impossible(codes)] = Fault.IMPOSSIBLE_FIELD
     faults[estimator.layout.badly_padded(payloads)] = Fault.PADDING
     return faults
 
 
 def tally_payloads(estimator: Estimator, payloads: Payloads, keys: Words) -> Tally:
-    """[aggregator] The tally of payloads that have no fault."""
+    """[aggregator] Payloads to exact sums. `fedshot.results.decoding` goes on from these to the result."""
     tally = Tally.empty()
-    for part in _parts(estimator, len(payloads), CHUNK_FIELDS * 8):
-        tally += estimator.tally(estimator.layout.unpack(payloads[part]), estimator.plan.noise(keys[part]))
+    for first, stop in spans(0, len(payloads), workers_at_once(estimator, TALLIED_AT_ONCE)):
+        codes = estimator.layout.unpack(payloads[first:stop])
+        tally += estimator.statistic.tally(estimator.uplink, codes, estimator.plan.noise(keys[first:stop]))
     return tally
 
 
-def _chunk(estimator: Estimator, fields: int = CHUNK_FIELDS) -> int:
-    return max(1, fields // max(16, len(estimator.layout.sizes)))
+def from_entropy(keys: Words) -> Secret:
+    return Entropy(len(keys))
 
 
-def _parts(estimator: Estimator, workers: int, fields: int = CHUNK_FIELDS) -> list[slice]:
-    size = _chunk(estimator, fields)
-    return [slice(first, first + size) for first in range(0, workers, size)]
+def encode_rows(estimator: Estimator, rows: Rows, keys: Words, secrets: Secrets = from_entropy) -> Payloads:
+    """[worker] `encode_batch` for workers with any numbers of rows."""
+    batches = rows.batches(np.arange(len(keys)), workers_at_once(estimator))
+    return encode_batches(estimator, batches, keys, secrets)
+
+
+def encode_batches(
+    estimator: Estimator, batches: Iterable[tuple[Ints, Batch]], keys: Words, secrets: Secrets
+) -> Payloads:
+    """[worker] The payloads in the order of `keys`. Each batch comes with its workers' places there."""
+    payloads = np.empty((len(keys), estimator.layout.bytes), np.uint8)
+    for places, batch in batches:
+        own_keys = keys[places]
+        payloads[places] = encode_batch(estimator, batch, own_keys, secrets(own_keys))
+    return payloads
+
+
+def workers_at_once(estimator: Estimator, fields: int = ENCODED_AT_ONCE) -> int:
+    fewest_fields = TALLIED_AT_ONCE // MOST_ADDENDS  # a shorter signal would overflow a tally
+    return max(1, fields // max(fewest_fields, len(estimator.layout.sizes)))

@@ -11,7 +11,6 @@ import numpy as np
 from fedshot import limits
 from fedshot.arrays import Bools, Payloads
 from fedshot.errors import InputError
-from fedshot.protocol.plan import Plan
 from fedshot.v1 import fedshot_pb2 as pb
 
 SERVICE = "fedshot.v1.Aggregator"
@@ -65,20 +64,6 @@ class Signals:
             return self
         ids = list(compress(self.ids, chosen.tolist()))
         return Signals(self.plan, self.bits, ids, self.table[chosen].tobytes())
-
-
-def has_waves(plan: Plan) -> bool:
-    """Whether the plan is one of several."""
-    return plan.admit < 1 or plan.wave > 0
-
-
-def most_answers(workers: int, earlier: int) -> int:
-    """How many of these workers should answer one plan, after `earlier` have answered others.
-
-    Waves grow more slowly than this. But one early worker can use them up by waiting, and the fleet that
-    comes after it would then spend all its signals on a plan that knows nothing of it.
-    """
-    return max(32, workers // 200, earlier)
 
 
 def payload_bytes(bits: int) -> int:

@@ -1,51 +1,58 @@
-"""[aggregator] Tallies to a result in the table's units."""
+"""[aggregator] The last steps: sums to a solution, the verdict on it, and a result in the table's units."""
 
 from collections.abc import Sequence
 
+from msgspec.structs import replace
 from scipy.special import stdtrit
 
-from fedshot.inference.influence import decode_guarded
+from fedshot.inference.influence import solve_guarded
+from fedshot.inference.uncertainty import std_errors
 from fedshot.inference.verdict import judge
-from fedshot.methods import build_estimator
+from fedshot.protocol import schedule
 from fedshot.protocol.estimator import Wave
-from fedshot.results.result import Finding, Result
-from fedshot.uplinks.randomised_response import privacy_statement
+from fedshot.protocol.solution import Finding
+from fedshot.results.result import Result
 
 
 def decode_result(waves: Sequence[Wave]) -> Result:
     """From every plan of the study, in order, each with its tally."""
-    plan = waves[-1].plan
-    estimator = build_estimator(plan)
-    workers = sum(wave.tally.workers for wave in waves)
-
-    coefficients, details = {}, {}
-    std_error = interval = freedom = None
-    findings = [Finding("too-few-signals", "no signal has arrived")]
-    if workers:
-        estimate = decode_guarded(estimator, waves)
-        coefficients, details = plan.named(plan.frame.coefficients(estimate.point)), estimate.details
-        findings = judge(estimator, estimate, workers)
-        if estimate.uncertainty is not None:
-            freedom = float(estimate.uncertainty.freedom)
-            std_error = plan.named(estimate.uncertainty.std_errors(plan.frame.basis))
-            t = float(stdtrit(freedom, 0.975))
-            interval = {n: (c - t * std_error[n], c + t * std_error[n]) for n, c in coefficients.items()}
-    return Result(
+    estimator, plan = waves[-1].estimator, waves[-1].plan
+    answered = [wave for wave in waves if wave.workers]
+    result = Result(
         formula=plan.study.formula,
         family=plan.study.family,
         method=plan.method,
         reason=plan.reason,
         bits=plan.bits,
-        max_payload_bits=max(
-            (build_estimator(w.plan).layout.bits for w in waves if w.tally.workers), default=0
-        ),
-        workers=workers,
-        estimate=coefficients,
-        std_error=std_error,
-        interval=interval,
-        freedom=freedom,
-        reliable=not any(finding.fatal for finding in findings),
-        findings=findings,
-        privacy=privacy_statement(plan.study),
-        details=details,
+        max_payload_bits=max((wave.estimator.layout.bits for wave in answered), default=0),
+        workers=sum(wave.workers for wave in answered),
+        estimate={},
+        reliable=False,
+        findings=[Finding("too-few-signals", "no signal has arrived")],
+        privacy=estimator.uplink.privacy(plan.study),
     )
+    if not answered:
+        return result
+
+    solution = solve_guarded(answered)
+    verdict = judge(estimator, solution, result.workers)
+
+    shared_details = {
+        "form": estimator.method.form,
+        "waves": schedule.describe(answered, solution) if estimator.method.in_waves else None,
+        "excess": verdict.excess,
+    }
+    result = replace(
+        result,
+        estimate=plan.coefficients(solution.point),
+        widening=verdict.widening,
+        reliable=not any(finding.fatal for finding in verdict.findings),
+        findings=verdict.findings,
+        details={key: value for key, value in shared_details.items() if value is not None} | solution.details,
+    )
+    if verdict.uncertainty is None:
+        return result
+    freedom, errors = verdict.uncertainty.freedom, plan.named(std_errors(plan, verdict.uncertainty))
+    t = float(stdtrit(freedom, 0.975))
+    interval = {name: (c - t * errors[name], c + t * errors[name]) for name, c in result.estimate.items()}
+    return replace(result, std_error=errors, interval=interval, freedom=float(freedom))

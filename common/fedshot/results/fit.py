@@ -11,8 +11,6 @@ import numpy as np
 
 from fedshot.arrays import Floats
 from fedshot.errors import InputError
-from fedshot.models.losses.logistic import Logistic
-from fedshot.models.losses.poisson import Poisson
 from fedshot.protocol.plan import Plan
 from fedshot.protocol.reading import linear_predictor
 from fedshot.results.result import Result
@@ -28,7 +26,7 @@ class UnreliableWarning(UserWarning):
     """Numbers were taken from a result whose verdict is unreliable."""
 
 
-class Summary(str):
+class PlainText(str):
     """Text that a prompt or a notebook shows as it is, without quotation marks."""
 
     def __repr__(self) -> str:
@@ -79,21 +77,22 @@ class Fit:
             raise InputError(f"alpha must be between 0 and 1, and is {alpha}")
         self._warn()
         estimate = self._series(self.result.estimate)
-        reach = stdtrit(self.result.freedom or np.nan, 1 - alpha / 2) * self._series(self.result.std_error)
-        return pd.DataFrame({0: estimate - reach, 1: estimate + reach})
+        half_width = stdtrit(self.result.freedom or np.nan, 1 - alpha / 2) * self._series(
+            self.result.std_error
+        )
+        return pd.DataFrame({0: estimate - half_width, 1: estimate + half_width})
 
     def predict(self, data: Source, *, linear: bool = False) -> Floats:
         """The expected response for each row, or its linear predictor. NaN where a value is missing."""
         if self.plan is None or not self.result.estimate:
             raise InputError("predict needs an estimate and the study's plan, as in Fit(result, plan)")
         self._warn()
-        coefficients = np.array([self.result.estimate[name] for name in self.plan.model.names])
-        eta, loss = linear_predictor(data, self.plan, coefficients), self.plan.frame.loss
-        # Under a canonical link, the slope of the loss is the mean less the label.
-        return eta if linear or not isinstance(loss, Logistic | Poisson) else loss.slope(eta, np.zeros(1))
+        coefficients = np.array([self.result.estimate[name] for name in self.plan.names])
+        eta = linear_predictor(data, self.plan, coefficients)
+        return eta if linear else self.plan.model.mean(eta / self.plan.unit) * self.plan.unit
 
-    def summary(self) -> Summary:
-        return Summary(summarise(self.compared, self.note))
+    def summary(self) -> PlainText:
+        return PlainText(summarise(self.compared, self.note))
 
     def report(self, path: str | PathLike[str]) -> None:
         """Write one self-contained HTML page."""

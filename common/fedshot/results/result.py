@@ -4,13 +4,7 @@ from typing import Any
 
 from msgspec import Struct
 
-
-class Finding(Struct, frozen=True):
-    """One reason to doubt the result, or with `fatal` false, something to know about it."""
-
-    kind: str  # such as "too-few-signals", "collinear" or "edge-of-box"
-    message: str
-    fatal: bool = True
+from fedshot.protocol.solution import Finding
 
 
 class Result(Struct, frozen=True, kw_only=True):
@@ -22,12 +16,13 @@ class Result(Struct, frozen=True, kw_only=True):
     max_payload_bits: int
     workers: int
     estimate: dict[str, float]  # empty until a signal arrives
-    std_error: dict[str, float] | None
-    interval: dict[str, tuple[float, float]] | None  # 95%
-    freedom: float | None  # of the t distribution behind the intervals
+    std_error: dict[str, float] | None = None
+    interval: dict[str, tuple[float, float]] | None = None  # 95%
+    freedom: float | None = None  # of the t distribution behind the intervals
+    widening: float | None = None  # how many times wider they are than the pooled fit's would be
     reliable: bool
     findings: list[Finding]
     privacy: str  # what the aggregator can learn
-    details: dict[str, Any]  # the method's own
+    details: dict[str, Any] = {}  # the method's own
     pooled: dict[str, float] | None = None  # rehearsals only
     pooled_std_error: dict[str, float] | None = None

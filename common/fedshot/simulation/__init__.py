@@ -1,4 +1,4 @@
-"""Synthetic experiments, through the same plans and packed bits as a deployment."""
+"""Rehearsals on synthetic rows or on a table's, through the same plans and packed bits as a deployment."""
 
 from fedshot.simulation.experiment import Experiment, Summary, simulate
 from fedshot.simulation.fleet import SyntheticFleet

@@ -1,6 +1,6 @@
 """Experiments: a method on many instances of a problem, beside the pooled fit on the same rows."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -8,15 +8,20 @@ from typing import Any
 import numpy as np
 from msgspec import Struct
 
+from fedshot.arrays import Floats
 from fedshot.errors import InputError
+from fedshot.inference.pooled import PooledLoss
+from fedshot.methods import build_estimator
+from fedshot.protocol.driver import TASK_VALUES, rehearse
 from fedshot.protocol.plan import Plan
 from fedshot.results.decoding import decode_result
 from fedshot.results.result import Result
 from fedshot.simulation.fleet import SyntheticFleet
-from fedshot.simulation.passes import TASK_VALUES, pooled_minimiser, send_signals
 from fedshot.system.pool import HERE, Pool
+from fedshot.system.progress import Advance, ignore_progress
 
 MAX_INSTANCES = 10**6
+POOLED_LAST_STEP = 0.02  # standard errors; what remains after it is far less
 QUICK_VALUES = 1 << 20  # work that ends before other processes could start
 
 
@@ -64,8 +69,8 @@ class Summary(Struct, frozen=True):
 
 
 @dataclass(frozen=True)
-class Trial:
-    """One instance."""
+class Instance:
+    """One draw of θ* and the rows, and what the method made of it."""
 
     result: Result
     error: float
@@ -77,7 +82,7 @@ def simulate(
     experiments: Sequence[Experiment],
     pool: Pool = HERE,
     chunk: int | None = None,
-    advance: Callable[[int], None] = lambda workers: None,
+    advance: Advance = ignore_progress,
 ) -> list[Summary]:
     """The same numbers for a seed, whatever the pool and the chunk."""
     for experiment in experiments:  # refuse before any work is done
@@ -92,25 +97,25 @@ def simulate(
     pooled_errors: dict[str, float] = {}
     for experiment in experiments:
         rows = repr(replace(experiment, method="", bits=None))  # methods and budgets share their pooled fit
-        trials = list(_trials(experiment, rows not in pooled_errors, pool, chunk, advance))
-        pooled_errors.setdefault(rows, float(np.mean([trial.pooled_error for trial in trials])))
-        summaries.append(_summarise(experiment, trials, pooled_errors[rows]))
+        runs = list(_instances(experiment, rows not in pooled_errors, pool, chunk, advance))
+        pooled_errors.setdefault(rows, float(np.mean([run.pooled_error for run in runs])))
+        summaries.append(_summarise(experiment, runs, pooled_errors[rows]))
     return summaries
 
 
-def run_trial(
+def run_instance(
     experiment: Experiment,
     instance: int,
     pooled: bool = True,
     pool: Pool = HERE,
     chunk: int | None = None,
-    advance: Callable[[int], None] = lambda workers: None,
-) -> Trial:
+    advance: Advance = ignore_progress,
+) -> Instance:
     fleet, plan = experiment.fleet(instance), experiment.plan(instance)
-    result = decode_result(send_signals(fleet, plan, pool, chunk, advance))
+    result = decode_result(rehearse(build_estimator(plan), fleet, pool=pool, chunk=chunk, advance=advance))
     truth = fleet.minimiser
     intervals = result.interval.values() if result.interval else ()
-    return Trial(
+    return Instance(
         result,
         error=float(np.linalg.norm(list(result.estimate.values()) - truth)),
         pooled_error=float(np.linalg.norm(pooled_minimiser(fleet, plan, pool) - truth)) if pooled else np.nan,
@@ -118,35 +123,46 @@ def run_trial(
     )
 
 
-def _trials(
-    experiment: Experiment, pooled: bool, pool: Pool, chunk: int | None, advance: Callable[[int], None]
-) -> Iterator[Trial]:
+def pooled_minimiser(fleet: SyntheticFleet, plan: Plan, pool: Pool = HERE) -> Floats:
+    """The fit on all the fleet's rows. Each step draws them again, so it starts from the true minimiser."""
+    rows = fleet.m * fleet.n
+    loss = PooledLoss(plan=plan, source=fleet.rows, workers=fleet.m, rows=rows, pool=pool)
+    # A step of one standard error has a decrement of about 1/rows.
+    point = loss.minimiser(plan.coordinates.point(fleet.minimiser), tolerance=POOLED_LAST_STEP**2 / rows)
+    return plan.coordinates.coefficients(point)
+
+
+def _instances(
+    experiment: Experiment, pooled: bool, pool: Pool, chunk: int | None, advance: Advance
+) -> Iterator[Instance]:
     """A task is a whole instance where they are small, and a chunk of workers where they are large."""
     instances = range(experiment.instances)
     if experiment.instances > 1 and experiment.values <= TASK_VALUES and chunk is None:
-        for trial in pool.run(partial(run_trial, experiment, instance, pooled) for instance in instances):
+        for run in pool.run(partial(run_instance, experiment, instance, pooled) for instance in instances):
             advance(experiment.m)
-            yield trial
+            yield run
     else:
-        yield from (run_trial(experiment, instance, pooled, pool, chunk, advance) for instance in instances)
+        yield from (
+            run_instance(experiment, instance, pooled, pool, chunk, advance) for instance in instances
+        )
 
 
-def _summarise(experiment: Experiment, trials: list[Trial], pooled_error: float) -> Summary:
-    errors = np.array([trial.error for trial in trials])
-    covered = [hit for trial in trials for hit in trial.covered]
+def _summarise(experiment: Experiment, runs: list[Instance], pooled_error: float) -> Summary:
+    errors = np.array([run.error for run in runs])
+    covered = [hit for run in runs for hit in run.covered]
     return Summary(
         problem=experiment.problem,
-        method=trials[0].result.method,
+        method=runs[0].result.method,
         m=experiment.m,
         n=experiment.n,
         d=experiment.d,
-        bits=trials[0].result.bits,
-        max_payload_bits=max(trial.result.max_payload_bits for trial in trials),
-        instances=len(trials),
+        bits=runs[0].result.bits,
+        max_payload_bits=max(run.result.max_payload_bits for run in runs),
+        instances=len(runs),
         seed=experiment.seed,
         mean_error=float(errors.mean()),
         mean_error_se=float(errors.std(ddof=1) / len(errors) ** 0.5) if len(errors) > 1 else None,
         pooled_error=pooled_error,
         coverage=float(np.mean(covered)) if covered else None,
-        reliable=float(np.mean([trial.result.reliable for trial in trials])),
+        reliable=float(np.mean([run.result.reliable for run in runs])),
     )

@@ -5,14 +5,13 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from fedshot.arrays import Floats
-from fedshot.models.losses import Loss, register_loss
-from fedshot.models.objective import FEW_COLUMNS, dot
+from fedshot.arrays import FEW_COLUMNS, Floats, dot
+from fedshot.models import Loss, register_loss
 from fedshot.models.rows import Batch
 from fedshot.protocol.noise import Noise
 from fedshot.study import Column
 
-REACH = 7.0  # no draw of `normals` is larger
+LARGEST_NORMAL = 7.0  # no draw of `normals` is larger in size
 
 
 def normals(noise: Noise, count: int) -> Floats:
@@ -26,7 +25,11 @@ def normals(noise: Noise, count: int) -> Floats:
 
 
 def _normal_column(spread: float, centre: float = 0.0) -> Column:
-    return Column(range=(centre - REACH * spread, centre + REACH * spread), centre=centre, spread=spread)
+    return Column(
+        range=(centre - LARGEST_NORMAL * spread, centre + LARGEST_NORMAL * spread),
+        centre=centre,
+        spread=spread,
+    )
 
 
 class Problem(ABC):
@@ -44,7 +47,7 @@ class Problem(ABC):
 
     def draw(self, parameter: Floats, noise: Noise, n: int) -> Batch:
         x = self._design(noise, n, len(parameter))
-        return Batch(x, self.labels(_predict(x, parameter), noise.stream(0)))
+        return Batch(x, {"response": self.labels(_predict(x, parameter), noise.stream(0))})
 
     @abstractmethod
     def labels(self, eta: Floats, noise: Noise) -> Floats: ...
@@ -109,12 +112,12 @@ class Kinked(Problem):
     """η = x·(θ − θ*) and y ~ N(0, 1). Every row has its kink at θ*, and x ≥ 0, so no mean smooths it away."""
 
     study: ClassVar = {"family": "kinked", "box": (0.0, 1.0)}
-    column = Column(range=(0, REACH), centre=0.8, spread=0.6)
+    column = Column(range=(0, LARGEST_NORMAL), centre=0.8, spread=0.6)
 
     def draw(self, parameter: Floats, noise: Noise, n: int) -> Batch:
         x = np.abs(self._design(noise, n, len(parameter)))
         eta = _predict(x, parameter)
-        return Batch(x, self.labels(eta, noise.stream(0)), -eta)
+        return Batch(x, {"response": self.labels(eta, noise.stream(0)), "offset": -eta})
 
     def labels(self, eta: Floats, noise: Noise) -> Floats:
         return np.ascontiguousarray(normals(noise, eta.shape[1]))
@@ -123,7 +126,7 @@ class Kinked(Problem):
         return _normal_column(1.0)
 
     def offset(self, d: int) -> Column | None:
-        return Column(range=(-REACH * d, 0), centre=-0.4 * d, spread=0.4 * d**0.5)
+        return Column(range=(-LARGEST_NORMAL * d, 0), centre=-0.4 * d, spread=0.4 * d**0.5)
 
 
 class Poisson(Problem):
@@ -159,7 +162,9 @@ class Huber(Problem):
 
     def response(self, d: int) -> Column:
         spread = (d / 3 + 3.4) ** 0.5
-        return Column(range=(-3 * REACH * spread, 3 * REACH * spread), centre=0.0, spread=spread)
+        return Column(
+            range=(-3 * LARGEST_NORMAL * spread, 3 * LARGEST_NORMAL * spread), centre=0.0, spread=spread
+        )
 
 
 def _predict(x: Floats, parameter: Floats) -> Floats:

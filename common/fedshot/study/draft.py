@@ -10,14 +10,13 @@ import numpy as np
 from fedshot import limits
 from fedshot.arrays import Floats
 from fedshot.errors import InputError
-from fedshot.models.losses import Loss, find_loss
-from fedshot.models.losses.huber import Huber
+from fedshot.models import Model, find_family
 from fedshot.study import SMALLEST_FLEET, Study
 from fedshot.study.file import make_study
 from fedshot.study.syntax import Variable, parse_formula
 from fedshot.table import Source, Table, read_table
 from fedshot.table.cells import level_key, loosely, spelling
-from fedshot.table.usable import UsableRows, is_yes_no
+from fedshot.table.usable import UsableRows
 
 SLIP_RATIO = 5  # a spelling this many times rarer than its look-alike is taken for a slip
 
@@ -47,12 +46,12 @@ def draft(source: Source, formula: str, keys: dict[str, Any]) -> tuple[Study, Us
     usable = UsableRows(table, [v.column for v in numeric], [*(v.column for v in categories), *grouping])
     usable.require_rows()
 
-    loss = find_loss(given.family)()
+    model = find_family(given.family)()
     facts: dict[str, dict[str, Any]] = {variable.key: {} for variable in variables}
     for variable in numeric:
         if variable == parsed.response:
             facts[variable.key] |= _response_facts(
-                usable.response(variable.column, variable.transform, loss), loss
+                usable.response(variable.column, variable.transform, model), model
             )
         else:
             facts[variable.key] |= _numeric_facts(usable.numbers(variable.column, variable.transform))
@@ -71,9 +70,9 @@ def draft(source: Source, formula: str, keys: dict[str, Any]) -> tuple[Study, Us
     drafted["max_rows"] = max(drafted["max_rows"], math.ceil(given.mean_rows))
     if given.worker_column is None and given.has_sites and len(usable) >= SMALLEST_FLEET:
         del drafted["max_rows"]  # these rows are not the workers, and the table says nothing of other sites
-    if isinstance(loss, Huber):
+    if model.threshold is not None:
         drafted["threshold"] = float(
-            f"{loss.threshold * (facts[parsed.response.key].get('spread') or 1):.4g}"
+            f"{model.threshold * (facts[parsed.response.key].get('spread') or 1):.4g}"
         )
     return make_study(drafted, keys), usable
 
@@ -101,13 +100,13 @@ def _numeric_facts(values: Floats) -> dict[str, Any]:
     }
 
 
-def _response_facts(y: Floats, loss: Loss) -> dict[str, Any]:
+def _response_facts(y: Floats, model: Model) -> dict[str, Any]:
     """The centre of a rare outcome or a low count keeps two digits of its own, for its logarithm matters."""
     facts, mean = _numeric_facts(y), float(y.mean())
     rarity = mean
-    if is_yes_no(loss):
+    if model.has_binary_labels:
         facts["range"], rarity = (0.0, 1.0), min(mean, 1 - mean)
-    if not loss.scaled and 0 < rarity < facts["spread"]:
+    if not model.scaled and 0 < rarity < facts["spread"]:
         facts["centre"] = _rounded(mean, rarity)
     return facts
 
@@ -151,9 +150,13 @@ def _find_levels(usable: UsableRows, variable: Variable) -> list[str]:
 
     commonest: dict[str, str] = {}
     for level, count in rows.most_common():
-        usual = commonest.setdefault(
-            loosely(level.rstrip(".")) if level[-1] != "-" != level[0] else level, level
-        )
+        usual = commonest.setdefault(_look(level), level)
         if rows[usual] >= SLIP_RATIO * count:
             raise InputError(f"{where}: {level!r} looks like a slip for {usual!r}; {advice}")
     return sorted(rows, key=level_key if all(isinstance(key, Decimal) for key in spellings) else str)
+
+
+def _look(level: str) -> str:
+    """Equal for levels that could be slips for each other. A minus sign, as in the grade A-, is no slip."""
+    has_sign = level.startswith("-") or level.endswith("-")
+    return level if has_sign else loosely(level.rstrip("."))

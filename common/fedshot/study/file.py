@@ -13,8 +13,7 @@ import msgspec
 
 from fedshot import limits
 from fedshot.errors import InputError, unknown
-from fedshot.methods import METHODS
-from fedshot.models.losses import find_loss
+from fedshot.models import find_family
 from fedshot.study import Column, Study
 from fedshot.study.template import study_text
 from fedshot.table.cells import MISSING, spelling
@@ -164,8 +163,7 @@ def _check_interval(key: str, ends: tuple[float, float]) -> tuple[float, float]:
 
 
 def _check_study(study: Study) -> None:
-    find_loss(study.family)
-    _check_names("method", [study.method], ("auto", *METHODS))
+    model = find_family(study.family)()
     if study.box is not None:
         if math.isclose(*_check_interval("box", study.box)):
             raise InputError("box must have some width")
@@ -173,7 +171,7 @@ def _check_study(study: Study) -> None:
             raise InputError("give box or radius, and not both")
     if study.max_rows is not None and study.max_rows < study.mean_rows:
         raise InputError(f"max_rows, {study.max_rows}, is below mean_rows, {study.mean_rows:g}")
-    if study.threshold is not None and study.family in ("linear", "logistic", "poisson"):
+    if study.threshold is not None and model.threshold is None:
         raise InputError(f"threshold has no effect on the {study.family} family; it is huber's")
     if study.delta and study.epsilon is None:
         raise InputError("delta has no effect without epsilon")

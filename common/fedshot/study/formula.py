@@ -1,37 +1,53 @@
-"""[analyst] A study's formula to a model, with the coefficients named and ordered as statsmodels has them."""
+"""[analyst] A study's formula to its terms, with the coefficients named and ordered as statsmodels has them.
+
+formulaic decides how categories are coded. It is given only placeholders, so no text of the formula is
+evaluated.
+"""
 
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import combinations, product
+from functools import lru_cache
+from itertools import product
+
+import pandas as pd
+from formulaic import SimpleFormula
+from formulaic.parser import types
+from formulaic.transforms.contrasts import TreatmentContrasts
 
 from fedshot import limits
 from fedshot.errors import InputError, unknown
-from fedshot.study import Column, Study
+from fedshot.study.keys import Column, Study
 from fedshot.study.syntax import Variable, parse_formula
-from fedshot.study.terms import Factor, Model, Term
+from fedshot.study.terms import ExpandedFormula, Factor, Term
 from fedshot.table.cells import level_places
 
 Product = tuple[Variable, ...]
-Coding = dict[Variable, bool]  # the categories of a product: True for all levels, False for all but one
+# The categories that take part in some columns: True where the reference level is left out.
+Coding = dict[Variable, bool]
 
 
-def parse_model(study: Study) -> Model:
+def expand_formula(study: Study) -> ExpandedFormula:
     formula = parse_formula(study.formula, study.offset)
     categories = {variable for variable in formula.predictors if _is_category(study, variable)}
 
-    # Products with the same numeric variables could span the same columns, so they are coded together.
-    families: dict[frozenset[Variable], list[Product]] = {frozenset(): []}
+    # statsmodels puts products with the same numeric variables together. Only those can span the same
+    # columns.
+    by_numbers: dict[frozenset[Variable], list[Product]] = {frozenset(): []}
     for variables in formula.terms:
-        families.setdefault(frozenset(variables) - categories, []).append(variables)
+        by_numbers.setdefault(frozenset(variables) - categories, []).append(variables)
 
     terms: list[Term] = []
-    for family in families.values():
-        spanned: set[frozenset[Variable]] = set()
-        for variables in sorted(family, key=len):
-            for coding in _codings([v for v in variables if v in categories], spanned):
-                present = [v for v in variables if v in coding or v not in categories]
-                choices = [_choices(study, variable, coding.get(variable)) for variable in present]
+    for products in by_numbers.values():
+        products.sort(key=len)
+        codings = _codings(tuple(tuple(v for v in variables if v in categories) for variables in products))
+        for variables, own_codings in zip(products, codings, strict=True):
+            for coding in own_codings:
+                choices = [
+                    _levels_coded(study, v, coding[v]) if v in categories else [(v.name, _factor(study, v))]
+                    for v in variables
+                    if v in coding or v not in categories
+                ]
                 if len(terms) + math.prod(map(len, choices)) > limits.MAX_COEFFICIENTS:
                     raise _too_many(variables)
                 terms += _expand(choices)
@@ -39,7 +55,50 @@ def parse_model(study: Study) -> Model:
         if count > 1:
             raise InputError(f"{count} coefficients would be called {name!r}; rename the column")
     offset = _factor(study, formula.offset) if formula.offset else None
-    return Model(_factor(study, formula.response), tuple(terms), offset)
+    return ExpandedFormula(_factor(study, formula.response), tuple(terms), offset)
+
+
+@lru_cache(maxsize=256)
+def _codings(products: tuple[Product, ...]) -> list[list[Coding]]:
+    """For each product of categories, the codings that add what the earlier ones do not span."""
+    if not any(products):
+        return [[{}]] * len(products)
+    for categories in products:
+        if 2 ** len(categories) > limits.MAX_COEFFICIENTS:
+            raise _too_many(categories)
+
+    variables = {f"c{place}": v for place, v in enumerate(dict.fromkeys(v for own in products for v in own))}
+    factors = {variable: types.Factor(name, eval_method="lookup") for name, variable in variables.items()}
+    one = [types.Factor("1", eval_method="literal")]
+    terms = [types.Term([factors[variable] for variable in categories] or one) for categories in products]
+    # The coding does not depend on the levels, so two stand for any number.
+    table = pd.DataFrame(dict.fromkeys(variables, pd.Categorical(["a", "b"])))
+    matrix = SimpleFormula(terms, _ordering="none").get_model_matrix(table, output="numpy")
+    return [
+        [{variables[own.factor.expr]: own.reduced for own in scoped.factors} for scoped in term.scoped_terms]
+        for term in matrix.model_spec.structure
+    ]
+
+
+def _levels_coded(study: Study, variable: Variable, reduced: bool) -> list[tuple[str, Factor]]:
+    """The named indicators that a category brings to a product."""
+    levels = _levels(study, variable)
+    if variable.levels is not None:
+        ordered = [_find_level(variable, levels, level) for level in variable.levels]
+        if sorted(ordered) != sorted(levels):
+            raise InputError(
+                f"{variable.name} must list each of the study's levels once: {', '.join(levels)}"
+            )
+        levels = ordered
+    if len(levels) == 1 and reduced:
+        raise InputError(f"{variable.name} has only the level {levels[0]!r}; list others, or remove the term")
+    reference = levels[0] if variable.reference is None else _find_level(variable, levels, variable.reference)
+    contrasts = TreatmentContrasts(base=reference)
+    name = contrasts.get_factor_format(levels, reduced_rank=reduced)
+    return [
+        (name.format(name=variable.name, field=level), Factor(variable.key, variable.column, level=level))
+        for level in contrasts.get_coding_column_names(levels, reduced_rank=reduced)
+    ]
 
 
 def _too_many(variables: Sequence[Variable]) -> InputError:
@@ -58,52 +117,6 @@ def _column(study: Study, variable: Variable) -> Column:
 def _is_category(study: Study, variable: Variable) -> bool:
     column = _column(study, variable)
     return variable.category or (column.levels is not None and column.range is None)
-
-
-def _codings(categories: list[Variable], spanned: set[frozenset[Variable]]) -> list[Coding]:
-    """What a product of categories adds to the earlier ones, with no redundant column.
-
-    a:b spans 1 + a' + b' + a':b', where a' lacks the reference level. The parts that are new are kept, and
-    merged where they can be: 1 + a' is a.
-    """
-    if 2 ** len(categories) > limits.MAX_COEFFICIENTS:
-        raise _too_many(categories)
-    parts = [part for size in range(len(categories) + 1) for part in combinations(categories, size)]
-    codings = [dict.fromkeys(part, False) for part in parts if frozenset(part) not in spanned]
-    spanned.update(map(frozenset, parts))
-    while True:
-        for (first, short), (second, long) in combinations(enumerate(codings), 2):
-            if len(long) == len(short) + 1 and short.items() <= long.items():
-                codings[second] = {variable: short.get(variable, True) for variable in long}
-                del codings[first]
-                break
-        else:
-            return codings
-
-
-def _choices(study: Study, variable: Variable, full: bool | None) -> list[tuple[str, Factor]]:
-    """The named columns that one variable brings to a product."""
-    if full is None:
-        return [(variable.name, _factor(study, variable))]
-    levels = _levels(study, variable)
-    if variable.levels is not None:
-        ordered = [_find_level(variable, levels, level) for level in variable.levels]
-        if sorted(ordered) != sorted(levels):
-            raise InputError(
-                f"{variable.name} must list each of the study's levels once: {', '.join(levels)}"
-            )
-        levels = ordered
-    if len(levels) == 1 and not full:
-        raise InputError(f"{variable.name} has only the level {levels[0]!r}; list others, or remove the term")
-    reference = levels[0] if variable.reference is None else _find_level(variable, levels, variable.reference)
-    return [
-        (
-            f"{variable.name}[{'' if full else 'T.'}{level}]",
-            Factor(variable.key, variable.column, level=level),
-        )
-        for level in levels
-        if full or level != reference
-    ]
 
 
 def _expand(choices: list[list[tuple[str, Factor]]]) -> Iterator[Term]:

@@ -39,7 +39,7 @@ class Variable:
 
 
 @dataclass(frozen=True)
-class Formula:
+class ParsedFormula:
     response: Variable
     terms: tuple[tuple[Variable, ...], ...]  # the intercept has no variables
     offset: Variable | None
@@ -50,7 +50,7 @@ class Formula:
 
 
 @lru_cache(maxsize=16)
-def parse_formula(text: str, offset: str | None = None) -> Formula:
+def parse_formula(text: str, offset: str | None = None) -> ParsedFormula:
     sides = _parse(text)
     if not hasattr(sides, "lhs"):
         raise InputError(f"the formula {text!r} has no response; write it as 'y ~ x'")
@@ -65,7 +65,7 @@ def parse_formula(text: str, offset: str | None = None) -> Formula:
     shift = None if offset is None else _single(_parse(f"{offset} ~ 1").lhs, offset, "offset")
     if shift and shift.equals is not None:
         raise InputError("only the response may be a comparison")
-    return Formula(response, terms, shift)
+    return ParsedFormula(response, terms, shift)
 
 
 def _parse(text: str) -> Any:

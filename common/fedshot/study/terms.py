@@ -1,4 +1,4 @@
-"""A parsed formula, as data: columns, levels and transforms from a closed list."""
+"""A formula expanded into data: columns, levels and transforms from a closed list. Plans carry it."""
 
 from typing import Annotated
 
@@ -23,7 +23,7 @@ class Term(Struct, frozen=True):
     factors: tuple[Factor, ...]
 
 
-class Model(Struct, frozen=True, omit_defaults=True):
+class ExpandedFormula(Struct, frozen=True, omit_defaults=True):
     response: Factor
     terms: Annotated[tuple[Term, ...], Meta(min_length=1, max_length=limits.MAX_COEFFICIENTS)]
     offset: Factor | None = None
@@ -33,12 +33,22 @@ class Model(Struct, frozen=True, omit_defaults=True):
         return [term.name for term in self.terms]
 
     @property
+    def is_intercept(self) -> list[bool]:
+        """For each term."""
+        return [not term.factors for term in self.terms]
+
+    @property
+    def roles(self) -> dict[str, Factor]:
+        """The columns outside the design matrix, by the names in `Model.roles`."""
+        return {"response": self.response} | ({"offset": self.offset} if self.offset else {})
+
+    @property
     def predictors(self) -> list[Factor]:
-        """Those of the terms and the offset, each once."""
+        """What the linear predictor needs: the factors of the terms, and the offset. Each comes once."""
         factors = [factor for term in self.terms for factor in term.factors]
         return list(dict.fromkeys([*factors, *filter(None, [self.offset])]))
 
     @property
     def factors(self) -> list[Factor]:
         """All that is read from a table."""
-        return [self.response, *self.predictors]
+        return list(dict.fromkeys([*self.roles.values(), *self.predictors]))

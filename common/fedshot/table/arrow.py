@@ -16,19 +16,19 @@ from fedshot.arrays import Floats
 from fedshot.errors import InputError
 from fedshot.table.cells import MISSING
 from fedshot.table.columns import Labels, Values, find_columns
+from fedshot.table.dialect import Body, Dialect
 from fedshot.table.file import File, not_text
-from fedshot.table.layout import Body, Layout
 
 TEXT = pa.dictionary(pa.int32(), pa.string())
 
 
-def read_csv(file: File, start: int, layout: Layout) -> Body:
+def read_csv(file: File, start: int, dialect: Dialect) -> Body:
     """The rows from the byte `start` on."""
-    types = dict.fromkeys([0, layout.width - 1], pa.binary())
-    types |= {i: pa.float64() if i in layout.numeric else TEXT for i in layout.wanted}
-    parsed = _parse(file, start, layout, types)
-    first, last = parsed[0], parsed[layout.width - 1]
-    columns = [_values(parsed.pop(i), as_text=False) for i in layout.wanted]
+    types = dict.fromkeys([0, dialect.width - 1], pa.binary())
+    types |= {i: pa.float64() if i in dialect.numeric else TEXT for i in dialect.wanted}
+    parsed = _parse(file, start, dialect, types)
+    first, last = parsed[0], parsed[dialect.width - 1]
+    columns = [_values(parsed.pop(i), as_text=False) for i in dialect.wanted]
     return Body(columns, lambda row: _cell(first, row), _cell(last, -1) if len(last) else "")
 
 
@@ -82,24 +82,24 @@ def _open(file: File) -> pa.NativeFile:
     return pa.OSFile(os.fsencode(file.name)) if file.content is None else pa.BufferReader(file.content)
 
 
-def _parse(file: File, start: int, layout: Layout, types: dict[int, Any]) -> dict[int, pa.ChunkedArray]:
+def _parse(file: File, start: int, dialect: Dialect, types: dict[int, Any]) -> dict[int, pa.ChunkedArray]:
     """A column that turns out not to hold plain numbers is read again, as text."""
     faults: list[InputError] = []
 
     def odd_row(row: pyarrow.csv.InvalidRow) -> str:
-        faults.extend(filter(None, [layout.ragged(row.text, row.actual_columns)]))
+        faults.extend(filter(None, [dialect.ragged(row.text, row.actual_columns)]))
         return "error" if faults else "skip"
 
-    reading = pyarrow.csv.ReadOptions(column_names=[str(i) for i in range(layout.width)], block_size=1 << 22)
+    reading = pyarrow.csv.ReadOptions(column_names=[str(i) for i in range(dialect.width)], block_size=1 << 22)
     parsing = pyarrow.csv.ParseOptions(
-        delimiter=layout.delimiter, newlines_in_values=True, invalid_row_handler=odd_row
+        delimiter=dialect.delimiter, newlines_in_values=True, invalid_row_handler=odd_row
     )
     while True:
         converting = pyarrow.csv.ConvertOptions(
             column_types={str(i): kind for i, kind in types.items()},
             include_columns=[str(i) for i in types],
             null_values=list(MISSING),
-            decimal_point=layout.mark,
+            decimal_point=dialect.mark,
         )
         try:
             with pa.input_stream(_open(file), "gzip" if file.gzipped else None) as stream:

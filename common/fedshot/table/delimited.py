@@ -15,8 +15,8 @@ import numpy as np
 from fedshot.errors import InputError
 from fedshot.table.cells import clean, decimal_mark, looks_numeric, loosely, to_number
 from fedshot.table.columns import Labels, Values, find_columns, is_missing
+from fedshot.table.dialect import Body, Dialect
 from fedshot.table.file import File, not_text
-from fedshot.table.layout import Body, Layout
 
 DELIMITERS = ",;\t|"
 SMALL_BYTES = 1 << 19
@@ -39,14 +39,14 @@ def read_delimited(
     numbers = (row[i].strip() for row in sample for i in numeric if i < len(row))
     mark = decimal_mark(numbers, "," if delimiter == ";" else ".")
 
-    layout = Layout(file.name, delimiter, mark, len(header), list(positions.values()), numeric)
+    dialect = Dialect(file.name, delimiter, mark, len(header), list(positions.values()), numeric)
     if len(head) < SMALL_BYTES:
-        body = _read_small(lines[above:], layout)
+        body = _read_small(lines[above:], dialect)
     else:
         from fedshot.table.arrow import read_csv
 
-        body = read_csv(file, len("".join(lines[:above]).encode(errors="surrogateescape")), layout)
-    return dict(zip(positions, _data_rows(body, layout), strict=True)), mark
+        body = read_csv(file, len("".join(lines[:above]).encode(errors="surrogateescape")), dialect)
+    return dict(zip(positions, _data_rows(body, dialect), strict=True)), mark
 
 
 def _find_header(name: str, lines: list[str], wanted: Collection[str]) -> tuple[list[str], str, int]:
@@ -71,38 +71,38 @@ def _find_header(name: str, lines: list[str], wanted: Collection[str]) -> tuple[
     return header, delimiter, above
 
 
-def _read_small(lines: list[str], layout: Layout) -> Body:
-    kept = [*layout.wanted, 0, -1]
+def _read_small(lines: list[str], dialect: Dialect) -> Body:
+    kept = [*dialect.wanted, 0, -1]
     rows = []
-    for row in csv.reader(lines, delimiter=layout.delimiter):
-        if len(row) == layout.width:
+    for row in csv.reader(lines, delimiter=dialect.delimiter):
+        if len(row) == dialect.width:
             rows.append([row[i] for i in kept])
-        elif fault := layout.ragged(layout.delimiter.join(row), len(row)):
+        elif fault := dialect.ragged(dialect.delimiter.join(row), len(row)):
             raise fault
     if not rows:
-        raise InputError(f"{layout.name} has a header and no rows")
+        raise InputError(f"{dialect.name} has a header and no rows")
 
     *wanted, first, last = zip(*rows, strict=True)
     columns: list[Values] = []
-    for position, cells in zip(layout.wanted, wanted, strict=True):
+    for position, cells in zip(dialect.wanted, wanted, strict=True):
         labels = Labels.of(cells)
         if NOT_UTF8.search("".join(labels.texts)):
-            raise not_text(layout.name)
-        numbers = [to_number(text, layout.mark) if looks_numeric(text) else None for text in labels.texts]
+            raise not_text(dialect.name)
+        numbers = [to_number(text, dialect.mark) if looks_numeric(text) else None for text in labels.texts]
         columns.append(
-            labels.as_numbers(numbers) if position in layout.numeric and None not in numbers else labels
+            labels.as_numbers(numbers) if position in dialect.numeric and None not in numbers else labels
         )
     return Body(columns, first.__getitem__, last[-1])
 
 
-def _data_rows(body: Body, layout: Layout) -> list[Values]:
+def _data_rows(body: Body, dialect: Dialect) -> list[Values]:
     """Blank rows are no rows. A row of totals, or rows that a quotation mark swallowed, are faults."""
     swallowed = islice(body.last_cell.splitlines(), 1, None)
     if (
-        any(line.count(layout.delimiter) == layout.width - 1 for line in swallowed)
+        any(line.count(dialect.delimiter) == dialect.width - 1 for line in swallowed)
         and body.last_cell[-1] in "\r\n"
     ):
-        raise InputError(f"{layout.name}: the quotation mark before {body.last_cell[:40]!r} is never closed")
+        raise InputError(f"{dialect.name}: the quotation mark before {body.last_cell[:40]!r} is never closed")
 
     filled = ~np.logical_and.reduce([is_missing(values) for values in body.columns])
     for row in np.flatnonzero(~filled).tolist():
@@ -114,5 +114,5 @@ def _data_rows(body: Body, layout: Layout) -> list[Values]:
     ):
         numeric = (values for values in columns if not isinstance(values, Labels))
         if any(np.isclose(values[-1], np.nansum(values[:-1]), rtol=1e-3) for values in numeric):
-            raise InputError(f"{layout.name}: the last row, {label!r}, holds totals and not data; remove it")
+            raise InputError(f"{dialect.name}: the last row, {label!r}, holds totals and not data; remove it")
     return columns

@@ -7,7 +7,7 @@ import numpy as np
 from fedshot import limits
 from fedshot.arrays import Floats, Ids, Ints
 from fedshot.errors import InputError, unknown
-from fedshot.models.losses import Loss
+from fedshot.models import Model
 from fedshot.table import Table
 from fedshot.table.cells import level_places
 from fedshot.table.columns import Labels, Values, is_missing
@@ -68,18 +68,18 @@ class UsableRows:
             raise self.error(column, row, f"{variable_key(f'{raw[row]:g}', transform)} {problem}")
         return values
 
-    def response(self, column: str, transform: str, loss: Loss) -> Floats:
-        """Labels that the loss accepts. An outcome of -1 and 1 is one of 0 and 1."""
+    def response(self, column: str, transform: str, model: Model) -> Floats:
+        """Labels that the model accepts. An outcome of -1 and 1 is one of 0 and 1."""
         y = self.numbers(column, transform)
-        demand = loss.bad_labels(y)
+        demand = model.bad_labels(y)
         if demand is None:
             return y
-        if is_yes_no(loss) and (np.abs(y) == 1).all():
+        if model.has_binary_labels and (np.abs(y) == 1).all():
             return (y + 1) / 2
-        low, high = 0, len(y) - 1  # a loss judges whole arrays, so halve the way to its first bad label
+        low, high = 0, len(y) - 1  # a model judges whole arrays, so halve the way to its first bad label
         while low < high:
             middle = (low + high) // 2
-            low, high = (low, middle) if loss.bad_labels(y[low : middle + 1]) else (middle + 1, high)
+            low, high = (low, middle) if model.bad_labels(y[low : middle + 1]) else (middle + 1, high)
         raise self.error(column, low, f"the response is {y[low]:g}, and must be {demand}")
 
     def level_codes(self, column: str, levels: Sequence[str]) -> Ints:
@@ -109,7 +109,3 @@ class UsableRows:
                 problem = f"a worker id has at most {limits.MAX_ID_BYTES} bytes, and no NUL among them"
                 raise self.error(column, first_rows[order[worker]], problem)
         return numbers[labels.codes], np.array(ids, np.bytes_)
-
-
-def is_yes_no(loss: Loss) -> bool:
-    return loss.bad_labels(np.array([0.0, 1.0])) is None and loss.bad_labels(np.array([2.0])) is not None

@@ -2,7 +2,6 @@
 
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
@@ -21,7 +20,7 @@ SCHEMA = (
     """CREATE TABLE fedshot_plans (
         wave INTEGER PRIMARY KEY,
         plan BYTEA NOT NULL,
-        tally BYTEA                -- once frozen, without its groups
+        tally BYTEA                -- unused, but part of state version 1
     )""",
     # A row holds many signals: a row for each is ten times slower.
     """CREATE TABLE fedshot_signals (
@@ -124,11 +123,9 @@ class Store(ABC):
     def mark_closed(self) -> None:
         self._run("UPDATE fedshot_study SET stage = ? WHERE stage = ?", CLOSED, OPEN)
 
-    def freeze(self, result: bytes, tallies: Sequence[bytes], *, erase: bool) -> None:
+    def freeze(self, result: bytes, *, erase: bool) -> None:
         self._run("INSERT INTO fedshot_result VALUES (?)", result)
         self._run("UPDATE fedshot_study SET stage = ?", FROZEN)
-        for wave, tally in enumerate(tallies):
-            self._run("UPDATE fedshot_plans SET tally = ? WHERE wave = ?", tally, wave)
         if erase:
             # Emptying a whole table frees every page of it. An UPDATE would leave old bytes behind.
             self._run("INSERT INTO fedshot_counted SELECT start, wave, workers FROM fedshot_signals")

@@ -9,7 +9,7 @@ from typing import Any
 import filelock
 
 from fedshot.errors import FedshotError, InputError
-from fedshot.system.files import open_private_database
+from fedshot.system.database import open_private_database
 from fedshot_server.stores.base import Store, StoreError
 
 BUSY_SECONDS = 5

@@ -1,95 +1,111 @@
-"""[aggregator] MRE-C's tally: how sub-signals are added up, and how the sums are read back."""
+"""[aggregator] MRE-C's tally: how sub-signals are added up at each node, and how the sums are read back.
+
+A cell of the tally is a vote and a node of that vote's tree. No node has the number 0, so that cell is the
+ballot box: it counts the voters.
+"""
 
 from dataclasses import dataclass
 
 import numpy as np
 
-from fedshot.arrays import Floats, Ints
-from fedshot.methods.mre_c.steps import Nodes
+from fedshot.arrays import Bools, Floats, Ints
+from fedshot.methods.mre_c.steps import Candidates, Nodes, eliminate_redundant
+from fedshot.methods.mre_c.sub_signals import SubSignals
 from fedshot.methods.mre_c.tree import Tree
-from fedshot.models.objective import Quadratic
-from fedshot.protocol.tally import Tally
+from fedshot.protocol.noise import Noise
+from fedshot.protocol.tally import FixedPoint, Tally, fraction_bits, to_integers
+from fedshot.protocol.uplink import FEWEST_GROUPS, Received
 
-# A cell is a vote followed by a node, and its columns are a count and the sum of Δ over its level's scale.
-# No node has the number 0: that cell counts the voters, and then those among them who clipped a Δ.
-BALLOT = 0
-FRACTION_BITS = 20
-
-
-def cells(tree: Tree, votes: Ints, nodes: Ints | int) -> Ints:
-    return votes << tree.node_bits | nodes
+BALLOT_BOX = 0
+# Each leaf has a sum for each group, so a larger tree gets fewer groups, to hold the tally to this many rows.
+MOST_GROUPS, LEAF_ROWS = 256, 1 << 16
 
 
-def group_count(tree: Tree) -> int:
-    """Fewer groups for a larger tree, since each node has a sum for each group."""
-    return min(256, max(64, 1 << 16 >> tree.d * tree.depth))
+@dataclass(frozen=True, kw_only=True)
+class ByGroup:
+    """A sparse table of what each group of workers added to each node, or to each ballot box."""
 
-
-@dataclass(frozen=True)
-class Groups:
-    """A sparse table of what each group of workers added to each node, or to each candidate."""
-
-    groups: Ints
-    owners: Ints  # index of the node or candidate
+    groups: Ints  # numbered from 0 among those that have a worker
+    owners: Ints  # index of the node or the candidate; rising
     counts: Floats
-    sums: Floats
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Evidence:
-    votes: Ints  # (candidates,) ascending
-    voters: Floats  # (candidates,)
+    candidates: Candidates
     nodes: Nodes
-    noise: Floats  # (nodes,) the variance of each mean, up to one factor
-    families: Ints  # (nodes,) equal for the children of one parent
-    ballots: Groups
-    parts: Groups
+    variances: Floats  # (nodes,) of each node's mean Δ, up to one factor for all
+    siblings: Ints  # (nodes,) equal for the children of one parent
+    clipped: float  # workers
 
-    @classmethod
-    def read(cls, tally: Tally, tree: Tree, scales: Floats, penalty: Quadratic) -> "Evidence":
-        sums, all_cells = tally.sums, tally.cells
-        groups = (np.cumsum(np.bincount(tally.groups) > 0) - 1)[tally.groups]
+    # For standard errors:
+    ballots: ByGroup
+    sub_signals: ByGroup
+    deltas: Floats  # (rows of `sub_signals`, d) sums of Δ
 
-        def table(rows: Ints) -> tuple[Ints, Groups]:
-            first = np.diff(all_cells[rows], prepend=-1) > 0
-            part = Groups(
-                groups[rows], np.cumsum(first) - 1, sums[rows, 0], sums[rows, 1:] / 2**FRACTION_BITS
-            )
-            return all_cells[rows][first], part
 
-        node_mask = (1 << tree.node_bits) - 1
-        ballot_cells, ballots = table(np.flatnonzero(all_cells & node_mask == BALLOT))
-        node_cells, parts = table(np.flatnonzero(all_cells & node_mask != BALLOT))
-        votes, own_votes, numbers = (
-            ballot_cells >> tree.node_bits,
-            node_cells >> tree.node_bits,
-            node_cells & node_mask,
-        )
-        levels = tree.levels(numbers)
-        points = tree.centres(own_votes) + tree.offsets(numbers)
-        steps = tree.offsets(numbers) - tree.offsets(numbers >> tree.d)
-        known = np.where(levels[:, None] > 0, steps @ penalty.curvature, penalty.gradient(points))
-        parts.sums[:] *= scales[levels][parts.owners, None]
-        parts.sums[:] += parts.counts[:, None] * known.take(parts.owners, axis=0)
+def tally_sub_signals(sub_signals: SubSignals, received: Received, public: Noise) -> Tally:
+    """Each worker adds a row for each of its sub-signals, and a last one for its vote."""
+    tree, workers = sub_signals.tree, len(public)
+    nodes = np.array([*sub_signals.nodes(received.values, public), np.full(workers, BALLOT_BOX)])
+    kept, bits = eliminate_redundant(nodes), fraction_bits(received.largest)
 
-        parent_cells = cells(tree, own_votes, numbers >> tree.d)
-        parents = np.searchsorted(node_cells, parent_cells)
-        counts = np.bincount(parts.owners, parts.counts).astype(np.float64)
-        nodes = Nodes(
-            candidates=np.searchsorted(votes, own_votes),
-            levels=levels,
-            parents=np.where(node_cells[parents] == parent_cells, parents, -1),
-            points=points,
-            steps=steps,
-            counts=counts,
-            means=add_by(parts.owners, parts.sums, len(counts)) / counts[:, None],
-        )
-        voters = np.bincount(ballots.owners, ballots.counts).astype(np.float64)
-        return cls(votes, voters, nodes, scales[levels] ** 2 / counts, parent_cells, ballots, parts)
+    deltas, clipped = np.zeros((tree.d, *nodes.shape), np.int64), np.zeros(nodes.shape, np.int64)
+    for slot, name in enumerate(sub_signals.delta_names):
+        np.multiply(to_integers(received.values[name], bits).T, kept[slot], out=deltas[:, slot])
+    clipped[-1] = to_integers(received.clipped, bits)
+    tables = {
+        "count": FixedPoint.whole(kept.ravel().astype(np.int64)),
+        "delta": FixedPoint(low=deltas.reshape(tree.d, -1).T, fraction_bits=bits),
+        "clipped": FixedPoint(low=clipped.reshape(-1, 1), fraction_bits=bits),
+    }
+    groups = public.groups(int(np.clip(LEAF_ROWS >> (tree.d * tree.depth), FEWEST_GROUPS, MOST_GROUPS)))
+    cells = _cells(tree, received.values["vote"], nodes)
+    return Tally.of(workers, np.tile(groups, len(nodes)), tables, cells.ravel())
 
-    @property
-    def clipped(self) -> float:
-        return float(self.ballots.sums[:, 0].sum() / self.voters.sum())
+
+def read_evidence(sub_signals: SubSignals, tally: Tally) -> Evidence:
+    tree, penalty = sub_signals.tree, sub_signals.plan.penalty
+    is_ballot = _node_numbers(tree, tally.cells) == BALLOT_BOX
+    ballot_cells, ballots = _by_group(tally, is_ballot)
+    cells, parts = _by_group(tally, ~is_ballot)
+    candidates = Candidates(
+        points=tree.centres(_votes(tree, ballot_cells)),
+        voters=add_by(ballots.owners, ballots.counts, len(ballot_cells)),
+    )
+
+    votes, numbers = _votes(tree, cells), _node_numbers(tree, cells)
+    levels, points = tree.levels(numbers), tree.centres(votes) + tree.offsets(numbers)
+    steps = tree.offsets(numbers) - tree.offsets(tree.parents(numbers))
+    parent_cells = _cells(tree, votes, tree.parents(numbers))
+    parents = np.searchsorted(cells, parent_cells)
+
+    # Workers divided Δ by its level's scale, and left out the ridge penalty's part of it.
+    of_penalty = np.where(levels[:, None] > 0, steps @ penalty.curvature, penalty.gradient(points))
+    scales = sub_signals.scales[levels]
+    deltas = tally["delta"].compress(~is_ballot, axis=0) * scales[parts.owners, None]
+    deltas += parts.counts[:, None] * of_penalty.take(parts.owners, axis=0)
+    counts = add_by(parts.owners, parts.counts, len(cells))
+
+    nodes = Nodes(
+        candidates=np.searchsorted(_votes(tree, ballot_cells), votes),
+        levels=levels,
+        parents=np.where(cells[parents] == parent_cells, parents, -1),
+        points=points,
+        steps=steps,
+        counts=counts,
+        means=add_by(parts.owners, deltas, len(cells)) / counts[:, None],
+    )
+    return Evidence(
+        candidates=candidates,
+        nodes=nodes,
+        variances=scales**2 / counts,
+        siblings=parent_cells,
+        clipped=float(tally["clipped"].sum()),
+        ballots=ballots,
+        sub_signals=parts,
+        deltas=deltas,
+    )
 
 
 def add_by(index: Ints, values: Floats, size: int) -> Floats:
@@ -97,3 +113,26 @@ def add_by(index: Ints, values: Floats, size: int) -> Floats:
     columns = values.reshape(len(values), -1).T
     sums = np.array([np.bincount(index, column, size) for column in columns], np.float64)
     return sums.T.reshape(size, *values.shape[1:])
+
+
+def _by_group(tally: Tally, rows: Bools) -> tuple[Ints, ByGroup]:
+    """The distinct cells of these rows, and the rows' counts."""
+    cells, groups = tally.cells[rows], tally.groups
+    is_first = np.diff(cells, prepend=-1) > 0
+    renumbered = np.cumsum(np.bincount(groups) > 0) - 1
+    table = ByGroup(
+        groups=renumbered[groups[rows]], owners=np.cumsum(is_first) - 1, counts=tally["count"][:, 0][rows]
+    )
+    return cells[is_first], table
+
+
+def _cells(tree: Tree, votes: Ints, nodes: Ints) -> Ints:
+    return (votes << tree.node_bits) | nodes
+
+
+def _votes(tree: Tree, cells: Ints) -> Ints:
+    return cells >> tree.node_bits
+
+
+def _node_numbers(tree: Tree, cells: Ints) -> Ints:
+    return cells & ((1 << tree.node_bits) - 1)

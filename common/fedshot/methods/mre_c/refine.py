@@ -1,8 +1,19 @@
-"""[aggregator] Between the grid points: the root of a smooth field fitted to the sub-signals.
+"""[aggregator] Our addition to the paper: the root of a smooth gradient field, fitted to the nodes' means.
 
-A quadratic loss is fitted exactly. Any other gets a polynomial, with a narrower bump at the root for each
-level of the tree, which follows a kink there. Where that still fits badly, the window closes in on the root,
-and the paper's reconstruction bridges the way to it. So the bias vanishes as the fleet grows.
+The paper answers with the grid point whose reconstructed gradient is smallest. That uses only the sub-signals
+on the path to one leaf, and can be no finer than the grid. A fitted field uses them all, and has its root
+anywhere.
+
+A quadratic loss has a linear gradient, so one fit is exact. For any other loss:
+
+1. Fit a polynomial loss over a window around s*, and centre the window on its minimum.
+2. Add a Gaussian bump at that minimum and fit again; then one of half the width, and so on, one for each
+   level of the tree. A polynomial alone would smooth a kink away, and stay biased however large the fleet.
+3. Keep the finest fit whose curvature stands clear of its noise.
+4. If that still misses the means by more than their noise, halve the window and go back to 1.
+
+A larger fleet has a deeper tree, and so finer bumps and smaller windows. Its bias therefore vanishes too.
+`field_fit` makes each fit, and `field_errors` gives its standard errors.
 """
 
 from dataclasses import dataclass, replace
@@ -10,109 +21,116 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from fedshot.arrays import Floats
-from fedshot.methods.mre_c.basis import Basis
 from fedshot.methods.mre_c.evidence import Evidence
-from fedshot.methods.mre_c.fit import Fit, fit_window, group_errors
+from fedshot.methods.mre_c.field_basis import FieldBasis
+from fedshot.methods.mre_c.field_errors import field_errors
+from fedshot.methods.mre_c.field_fit import FieldFit, fit_window
 from fedshot.methods.mre_c.tree import Tree
-from fedshot.protocol.estimator import Uncertainty
 
-LOWEST_DEGREE, HIGHEST_DEGREE = 4, 7
+# Tuned on benchmarks/accuracy.py. Each trades bias for noise: a higher degree, a narrower first bump or a
+# steeper taper follows the loss near its root more closely, from fewer sub-signals.
+LOWEST_DEGREE, HIGHEST_DEGREE = 4, 7  # between these, one more than the levels in the window
 WIDEST_BUMP = 0.2  # of the window's radius
-POOR_FIT = 8.0  # standard deviations of the squared residuals
+STEEPEST_TAPER = 32.0  # up to this, the taper doubles with each level
+
+POOR_FIT = 8.0  # standard deviations; far out, since squared residuals have heavy tails
 CLEAR_CURVATURE = 3.0  # standard errors
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Refined:
+    """A fit, at its minimum. The curvature and the scores are those of the mean loss."""
+
+    basis: FieldBasis
     point: Floats
-    radius: float  # of the window
-    bumps: int
-    settled: bool  # the point is a minimum inside its window
-    curvature: Floats  # (d, d) at the point
-    flattest: Floats  # (d,) the direction of least curvature
-    curved: bool  # that curvature stands clear of its noise
-    misfit: float  # how far the squared residuals exceed what noise explains, in standard deviations
-    shifts: Floats  # (groups, d) each group's part in the point's error
-    bias: Floats  # (d,) a guess at its size
+    curvature: Floats  # (d, d)
+    curvature_floor: float  # what noise could give in the flattest direction
+    scores: Floats  # (groups, d) each group's part in the error of the gradient
+    misfit: float
+    bias: Floats  # (d,) a guess at what is left
 
     @property
-    def uncertainty(self) -> Uncertainty | None:
-        if len(self.shifts) < 2:
-            return None
-        noise, bias = self.shifts.T @ self.shifts, np.outer(self.bias, self.bias)
-        return Uncertainty(
-            noise + bias, len(self.shifts) - 1, self.shifts, bool(bias.trace() > noise.trace())
-        )
+    def inside_window(self) -> bool:
+        return bool(np.abs(self.point - self.basis.centre).max() < 0.999 * self.basis.radius)
+
+    @property
+    def is_curved(self) -> bool:
+        return bool(np.linalg.eigvalsh(self.curvature)[0] > self.curvature_floor)
+
+    @property
+    def errors(self) -> Floats:
+        """(groups, d) each group's part in the error of the point."""
+        return self.scores @ np.linalg.pinv(self.curvature)
+
+    @property
+    def is_mostly_bias(self) -> bool:
+        return bool(self.bias @ self.bias > (self.errors**2).sum())
 
 
-def refine(evidence: Evidence, gradients: Floats, tree: Tree, quadratic: bool) -> Refined | None:
-    """None where the nodes do not determine even a quadratic."""
-    start = tree.centres(evidence.votes[[evidence.voters.argmax()]])[0]
+def refine(evidence: Evidence, field: Floats, tree: Tree, winner: int, *, quadratic: bool) -> Refined | None:
+    """None where the nodes do not determine even the first fit."""
+    centre = evidence.candidates.points[winner]
     if quadratic:
-        fit = fit_window(evidence, gradients, Basis(start, 2.0, 2))
+        whole_box = FieldBasis(centre=centre, radius=2.0, degree=2)
+        fit = fit_window(evidence, field, whole_box)
         return _assess(evidence, fit) if fit else None
 
-    radius, best = 2 * tree.resolution, None
-    for depth in range(tree.depth, 0, -1):  # each smaller window holds one level less
-        refined = _close_in(evidence, gradients, best.point if best else start, radius, depth)
-        if best and not (refined and refined.curved and refined.settled):
+    radius = 2 * tree.resolution  # the winner's cube and its neighbours
+    best = _finest_fit(evidence, field, centre, radius, tree.depth)
+    for levels in range(tree.depth - 1, 1, -1):  # half the window holds one level less, and a fit needs two
+        if best is None or best.misfit < POOR_FIT:
             break
-        best, radius = refined, radius / 2
-        if best is None or best.misfit < POOR_FIT or depth <= 2:
+        closer = _finest_fit(evidence, field, best.point, best.basis.radius / 2, levels)
+        if closer is None or not (closer.is_curved and closer.inside_window):
             break
+        best = closer
     return best
 
 
-def _close_in(
-    evidence: Evidence, gradients: Floats, point: Floats, radius: float, depth: int
+def _finest_fit(
+    evidence: Evidence, field: Floats, centre: Floats, radius: float, levels: int
 ) -> Refined | None:
-    """Add bumps one by one, each at the root so far, down to the size of a leaf."""
-    widths = [WIDEST_BUMP * radius / 2**j for j in range(depth - 1)]
-    degree = min(max(depth + 1, LOWEST_DEGREE), HIGHEST_DEGREE)
-    fits = []
-    for count in [0, *range(len(widths) + 1)]:  # the first fit only finds the window's centre
-        basis = Basis(point, radius, degree, tuple(widths[:count]))
-        if not (fit := fit_window(evidence, gradients, basis, taper=2.0 ** min(depth - 1, 5))):
+    """Steps 1 to 3, in a window that holds so many levels of the tree."""
+    degree = min(max(levels + 1, LOWEST_DEGREE), HIGHEST_DEGREE)
+    widths = tuple(WIDEST_BUMP * radius / 2**level for level in range(levels - 1))
+    taper = min(2.0 ** (levels - 1), STEEPEST_TAPER)
+
+    fits: list[FieldFit] = []
+    for bumps in [0, *range(len(widths) + 1)]:  # the first fit only finds the window's centre
+        basis = FieldBasis(centre=centre, radius=radius, degree=degree, bump_widths=widths[:bumps])
+        fit = fit_window(evidence, field, basis, taper)
+        if fit is None:
             break
         fits.append(fit)
-        point = fit.point
-    finest = None
-    for fit in reversed(fits):
-        refined = _assess(evidence, fit)
-        if finest and finest.curved:
-            return _with_bias(finest, refined)
-        finest = refined  # a narrower bump had too few signals, if there was one
+        centre = fit.point
+
+    finest = _assess(evidence, fits.pop()) if fits else None
+    while finest and fits:
+        coarser = _assess(evidence, fits.pop())
+        if finest.is_curved:
+            return replace(finest, bias=_remaining_bias(finest, coarser))
+        finest = coarser  # the narrower bump had too few sub-signals
     return finest
 
 
-def _with_bias(fine: Refined, coarse: Refined) -> Refined:
-    """At a kink, about as much bias remains as the last bump removed: its move, less the noise in it."""
-    move, noise = fine.point - coarse.point, ((fine.shifts - coarse.shifts) ** 2).sum()
-    return replace(fine, bias=move * max(0, 1 - noise / (move @ move + 1e-300)) ** 0.5)
+def _remaining_bias(fine: Refined, coarse: Refined) -> Floats:
+    """At a kink each bump halves the bias, so as much remains as the last removed: its move, less noise."""
+    move, noise = fine.point - coarse.point, ((fine.errors - coarse.errors) ** 2).sum()
+    return np.asarray(move * max(0, 1 - noise / (move @ move + 1e-300)) ** 0.5)
 
 
-def _assess(evidence: Evidence, fit: Fit) -> Refined:
-    basis, point = fit.basis, fit.point
-    curvatures = basis.curvatures(point)
-    curvature = curvatures @ fit.coefficients
-    sizes, axes = np.linalg.eigh(curvature)
-    flattest = axes[:, 0]
-    # Each group's part in the error of the gradient at the point, and of the least curvature there.
-    functionals = np.vstack([basis.gradients(point[None])[0], flattest @ (flattest @ curvatures)])
-    errors, misfit = group_errors(evidence, fit)
-    # Residuals are too small by what was fitted to them: the mean, and each further candidate's quadratic.
-    workers, fitted = evidence.voters.sum(), (len(evidence.votes) - 1) * basis.monomials(2)
-    shortfall = len(errors) / max(len(errors) - 1, 1) * workers / max(workers - fitted, workers / 2)
-    errors = (errors - errors.mean(axis=0)) @ functionals.T * shortfall**0.5
+def _assess(evidence: Evidence, fit: FieldFit) -> Refined:
+    errors = field_errors(evidence, fit)
+    each = fit.basis.derivatives(np.eye(len(fit.coefficients)), fit.point)  # of each function
+    curvature = np.tensordot(fit.coefficients, each.curvature, 1)
+    flattest = np.linalg.eigh(curvature).eigenvectors[:, 0]
+    curvature_error = np.linalg.norm(errors.by_group @ (each.curvature @ flattest @ flattest))
     return Refined(
-        point=point,
-        radius=basis.radius,
-        bumps=len(basis.bumps),
-        settled=bool(np.abs(point - basis.centre).max() < 0.999 * basis.radius),
+        basis=fit.basis,
+        point=fit.point,
         curvature=curvature,
-        flattest=flattest,
-        curved=bool(sizes[0] > CLEAR_CURVATURE * np.linalg.norm(errors[:, -1])),
-        misfit=misfit if len(errors) > 1 else 0.0,
-        shifts=errors[:, :-1] @ np.linalg.pinv(curvature),
-        bias=np.zeros_like(point),
+        curvature_floor=CLEAR_CURVATURE * float(curvature_error),
+        scores=errors.by_group @ each.gradient,
+        misfit=errors.misfit,
+        bias=np.zeros_like(fit.point),
     )

@@ -1,4 +1,8 @@
-"""Where gradients are measured: the grid of the vote, and the tree of grids in the cube around a vote."""
+"""Where gradients are measured: the grid of the vote, and the tree of grids in the cube around a vote.
+
+The cube has the vote s at its centre, which is level 0. Each level cuts every cube of the one above into 2^d,
+and has a point p at the centre of each.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -28,14 +32,14 @@ class Tree:
         return 2 / (self.grid + 1)
 
     @property
-    def votes(self) -> int:
+    def grid_points(self) -> int:
         return int(self.grid**self.d)
 
     @property
     def node_bits(self) -> int:
         return self.d * self.depth + 1
 
-    def nearest_vote(self, points: Floats) -> Ints:
+    def nearest_grid_point(self, points: Floats) -> Ints:
         steps = np.clip(np.rint((points + 1) / self.resolution) - 1, 0, self.grid - 1).astype(np.int64)
         return np.asarray(np.ravel_multi_index(tuple(steps.T), (self.grid,) * self.d))
 
@@ -48,7 +52,12 @@ class Tree:
         first_leaf = 1 << (self.d * self.depth)
         return (paths & (first_leaf - 1) | first_leaf) >> (self.d * (self.depth - levels))
 
+    def parents(self, nodes: Ints) -> Ints:
+        """The root's is 0, which is no node."""
+        return nodes >> self.d
+
     def levels(self, nodes: Ints) -> Ints:
+        # The exponent of a float is the length of the number in bits.
         return (np.frexp(nodes)[1].astype(np.int64) - 1) // self.d
 
     def offsets(self, nodes: Ints) -> Floats:
@@ -61,5 +70,5 @@ class Tree:
         for level in range(1, self.depth + 1):
             nodes = np.arange(1 << (self.d * level), 2 << (self.d * level))
             sides = 2 * (nodes >> np.arange(self.d)[::-1, None] & 1) - 1
-            offsets[:, nodes] = offsets[:, nodes >> self.d] + sides * self.resolution / 2**level
+            offsets[:, nodes] = offsets[:, self.parents(nodes)] + sides * self.resolution / 2**level
         return offsets

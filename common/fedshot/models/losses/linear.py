@@ -1,15 +1,17 @@
+"""Least squares: ℓ = (η − y)²/2."""
+
 import numpy as np
 
 from fedshot.arrays import Floats
-from fedshot.models.losses.base import Loss
+from fedshot.models.loss import Loss
 
 
 class Linear(Loss):
-    """Half the squared residual."""
-
-    quadratic = True
     scaled = True
-    radius = 1.5
+    radius = 1.5  # a standardised coefficient passes 1 only where columns are correlated
+    quadratic = True
+    largest_curvature = 1.0
+    third_derivative_ratio = 0.0
 
     def value(self, eta: Floats, y: Floats) -> Floats:
         return (eta - y) ** 2 / 2
@@ -19,3 +21,6 @@ class Linear(Loss):
 
     def curvature(self, eta: Floats, y: Floats) -> Floats:
         return np.ones_like(eta)
+
+    def mean(self, eta: Floats) -> Floats:
+        return eta

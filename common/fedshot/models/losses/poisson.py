@@ -1,29 +1,33 @@
+"""Poisson regression, for counts: ℓ = exp η − y·η."""
+
 import math
 
 import numpy as np
 
 from fedshot.arrays import Floats
-from fedshot.models.losses.base import Loss
+from fedshot.models.loss import Loss
 
-LARGEST_ETA = 100.0  # far above any count, far below overflow
+LARGEST_ETA = 100.0  # far above any count and far below overflow; past it, exp continues as its tangent
+RAREST = 1e-4  # a declared mean of 0 is taken to be this
 
 
 class Poisson(Loss):
-    """The negative log-likelihood of counts, with a log link."""
-
     radius = 1.0
 
     def value(self, eta: Floats, y: Floats) -> Floats:
-        return np.asarray(self.curvature(eta, y) * (1 + np.maximum(eta - LARGEST_ETA, 0)) - y * eta)
+        return np.asarray(self.mean(eta) * (1 + np.maximum(eta - LARGEST_ETA, 0)) - y * eta)
 
     def slope(self, eta: Floats, y: Floats) -> Floats:
-        return self.curvature(eta, y) - y
+        return self.mean(eta) - y
 
     def curvature(self, eta: Floats, y: Floats) -> Floats:
+        return self.mean(eta)
+
+    def mean(self, eta: Floats) -> Floats:
         return np.exp(np.minimum(eta, LARGEST_ETA))
+
+    def link(self, mean: float) -> float:
+        return math.log(max(mean, RAREST))
 
     def bad_labels(self, y: Floats) -> str | None:
         return None if (y >= 0).all() else "zero or more"
-
-    def link(self, mean: float) -> float:
-        return math.log(max(mean, 1e-4))

@@ -27,8 +27,8 @@ class Scale:
 def interval_scale(result: Result, name: str) -> Scale:
     """Coefficients have different units, so each has a scale of its own."""
     low, high = (result.interval or {})[name]
-    reach = NEAR * (high - low)
-    zero = [0.0] if low - reach <= 0 <= high + reach else []
+    margin = NEAR * (high - low)
+    zero = [0.0] if low - margin <= 0 <= high + margin else []
     return Scale.over(low, high, *zero, *([result.pooled[name]] if result.pooled else []))
 
 

@@ -1,0 +1,108 @@
+"""A quadratic loss in a fleet: each worker sends its whole loss, and only rounding adds any error.
+
+The loss is ‖A·φ − b‖²/2. The block is the Gram matrix of [A, b], whose sum holds the normal equations
+AᵀA·φ = Aᵀb. For least squares, A is the design matrix z and b is the label less the offset.
+"""
+
+import math
+from collections.abc import Sequence
+
+import msgspec
+import numpy as np
+from msgspec import Struct
+
+from fedshot.methods.budget import FLEET_BITS, SIZE_BITS
+from fedshot.methods.row_count import measure_rows, rows_by_group, rows_for_ridge
+from fedshot.models.objective import Objective
+from fedshot.models.quadratic import invert
+from fedshot.protocol.blocks import Gram, Magnitude, Measurements, integer_bits
+from fedshot.protocol.estimator import Wave
+from fedshot.protocol.noise import Noise
+from fedshot.protocol.plan import Plan
+from fedshot.protocol.solution import Clipping, GroupScores, Solution
+from fedshot.protocol.statistic import Choices, Statistic
+from fedshot.protocol.triangles import triangle_entries
+from fedshot.protocol.typical import largest_residual, largest_z, z_spreads
+from fedshot.protocol.uplink import Uplink
+
+STREAM = 11
+ONE_ROW_BITS = 8  # for each number: from here on, rounding is lost in a one-row worker's sampling error
+# Sizes of a worker's factor, in typical ones. A wider range wastes bits, and a narrower one clips real
+# workers.
+SMALLEST, LARGEST = 0.7, 1000.0
+
+
+class Settings(Struct, frozen=True):
+    spreads: list[float]  # of z's columns
+
+
+def fine_bits(draft: Plan) -> int:
+    """The budget from which rounding hardly matters. n rows make a worker's own answer √n times as sharp."""
+    entry_bits = ONE_ROW_BITS + math.log2(draft.study.mean_rows) / 2
+    return int(_entries(draft) * entry_bits) + SIZE_BITS + integer_bits(rows_for_ridge(draft.study))
+
+
+def _entries(plan: Plan) -> int:
+    return triangle_entries(plan.d + 1, rank=min(plan.d, plan.study.max_rows or plan.d))
+
+
+class ExactQuadratic(Statistic):
+    def __init__(self, plan: Plan) -> None:
+        super().__init__(plan)
+        self.settings = settings = msgspec.convert(plan.settings, Settings)
+        # Dividing by these makes each column of a typical worker's [A, b] about 1 long.
+        self.lengths = np.append(plan.vector(settings.spreads, positive=True), 1) * plan.study.mean_rows**0.5
+        equations = Gram(
+            name="equations",
+            key="quantiser",
+            stream=STREAM,
+            columns=plan.d + 1,
+            d=plan.d,  # bᵀb moves no minimiser
+            sketchable=False,  # a sketch would disturb the gradient, and not only the curvature
+            fewest_bits=2 + _entries(plan),
+        )
+        self.blocks = [*rows_for_ridge(plan.study), equations]
+
+    @classmethod
+    def default_bits(cls, draft: Plan) -> int:
+        """Up to three times the fine budget, as a margin for collinear columns and small residuals."""
+        return max(fine_bits(draft), min(FLEET_BITS * draft.d, 3 * fine_bits(draft)))
+
+    @classmethod
+    def choose(cls, draft: Plan, uplink: type[Uplink]) -> Choices:
+        # Twice `max_rows` leaves room for a worker that has grown since the study was written.
+        most_rows = 2 * (draft.study.max_rows or math.inf) / draft.study.mean_rows
+        largest = min(LARGEST, max(largest_z(draft), largest_residual(draft), 1) * most_rows**0.5)
+        magnitude = Magnitude(smallest=SMALLEST, largest=largest)
+        return Choices(Settings(spreads=z_spreads(draft).tolist()), {"equations": magnitude})
+
+    def measure(self, objective: Objective, public: Noise) -> Measurements:
+        expansion = objective.expand(np.zeros(self.plan.d))
+        a_and_b = np.concatenate(
+            [expansion.curvature_factor(), expansion.working_residuals[..., None]], axis=2
+        )
+        a_and_b /= self.lengths
+        return {**measure_rows(objective, self.blocks), "equations": a_and_b}
+
+    def solve(self, waves: Sequence[Wave]) -> Solution:
+        sums, penalty, lengths = waves[0].sums(), self.plan.penalty, self.lengths
+        rows, noise = rows_by_group(sums, self.plan.study), sums.gram_noise["equations"]
+        equations = sums["equations"] * np.outer(lengths, lengths)
+        a_a, a_b = equations[:, :-1, :-1], equations[:, :-1, -1]
+        curvatures = a_a + np.multiply.outer(rows, penalty.curvature)
+        gradients_at_zero = np.outer(rows, penalty.slope) - a_b
+
+        curvature, floor = curvatures.sum(axis=0), float((noise.floor * lengths**2)[:-1].max())
+        point = -invert(curvature, floor) @ gradients_at_zero.sum(axis=0)
+        # The gradient is the Gram matrix times (φ, -1), without its last entry.
+        gradient_noise = noise.of_product(lengths * np.append(point, -1)) * np.outer(lengths, lengths)
+        return Solution(
+            point=point,
+            rows=float(rows.sum()),
+            curvature=curvature,
+            curvature_floor=floor,
+            scores=GroupScores(gradients_at_zero + curvatures @ point, curvatures),
+            added_noise=gradient_noise[:-1, :-1],
+            clipping=Clipping(share=sums.clipped["equations"] / sums.workers),
+            details={"degree": 2},
+        )

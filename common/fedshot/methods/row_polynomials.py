@@ -1,0 +1,70 @@
+"""[worker] A site's rows as three polynomials in φ, each expanded around the site's own fit.
+
+A row depends on φ only through t = z·(φ − own fit), the move of its eta. So each of these is a polynomial in
+t, which is multiplied out and summed over the rows:
+
+    loss       the loss itself: slope·t + curvature·t²/2, and at degree 4 two more terms
+    meat       one whose second derivative is slope², so that its curvature at the answer is Σ score·scoreᵀ,
+               the meat of the sandwich formula
+    distance   curvature·t², which tells the aggregator how far the answer lies from where rows were expanded
+"""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from fedshot.arrays import Floats, spans
+from fedshot.methods.polynomials import Monomials
+from fedshot.models.objective import Expansion, Objective
+
+ROWS_AT_ONCE = 1 << 15  # a large site's steps would leave the cache
+
+
+def summed_moments(objective: Objective, fits: Floats, wanted: Mapping[str, Monomials]) -> dict[str, Floats]:
+    """(k, monomials) for each wanted polynomial: its coefficients in φ, without their multiplicities."""
+    moments: dict[str, Floats] = {
+        name: np.zeros((objective.workers, own.count)) for name, own in wanted.items()
+    }
+    quartic = any(monomials.degree == 4 for monomials in wanted.values())
+    for first, stop in spans(0, objective.rows, ROWS_AT_ONCE):
+        part = objective.subset(slice(first, stop))
+        expansion = part.expand(fits)
+        cubics = part.cubic_slopes(fits) if quartic else np.zeros(0)
+        at_fit = (expansion.directions @ fits[..., None])[..., 0]
+        for name, monomials in wanted.items():
+            in_t = _quartic(name, cubics) if monomials.degree == 4 else _quadratic(name, expansion)
+            weights = _shifted(in_t, at_fit)
+            for worker, rows in enumerate(expansion.directions):
+                moments[name][worker] += monomials.moments(rows, weights[:, worker])
+    return moments
+
+
+def _quadratic(name: str, expansion: Expansion) -> Floats:
+    """(3, k, n) each row's coefficients of 1, t and t²."""
+    slope, curvature, zero = expansion.slopes, expansion.curvatures, np.zeros_like(expansion.slopes)
+    match name:
+        case "loss":
+            return np.array([zero, slope, curvature / 2])
+        case "meat":
+            return np.array([zero, zero, slope**2 / 2])
+    return np.array([zero, zero, curvature])
+
+
+def _quartic(name: str, cubics: Floats) -> Floats:
+    """(5, k, n) the same up to t⁴, from each row's slope as a cubic in t."""
+    slope, curvature, second, third = cubics
+    zero = np.zeros_like(slope)
+    if name == "meat":  # (slope + curvature·t)², integrated twice
+        return np.array([zero, zero, slope**2 / 2, slope * curvature / 3, curvature**2 / 12])
+    # The cubic rises everywhere if its derivative has no real root. Each row's loss is then convex, so the
+    # sum has one minimum, however far away that lies.
+    third = np.maximum(third, second**2 / (3 * np.maximum(curvature, 1e-12)))
+    return np.array([zero, slope, curvature / 2, second / 3, third / 4])
+
+
+def _shifted(polynomials: Floats, by: Floats) -> Floats:
+    """The coefficients in s of polynomials in t = s − by. Horner's rule, in place."""
+    for lowest in range(len(polynomials) - 1):
+        for power in reversed(range(lowest, len(polynomials) - 1)):
+            polynomials[power] -= by * polynomials[power + 1]
+    return polynomials

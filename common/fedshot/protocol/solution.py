@@ -1,0 +1,78 @@
+"""What every method returns. It is all that the verdict needs, and says nothing of how it was found."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from msgspec import Struct
+
+from fedshot.arrays import Floats
+from fedshot.models.quadratic import invert
+
+
+class Finding(Struct, frozen=True):
+    """One reason to doubt the result, or with `fatal` false, something to know about it."""
+
+    kind: str  # such as "too-few-signals", "collinear" or "edge-of-box"
+    message: str
+    fatal: bool = True
+
+
+@dataclass(frozen=True)
+class GroupScores:
+    """Each group's part of the gradient at the point. Their scatter shows sampling error and noise alike."""
+
+    values: Floats  # (groups, d)
+    curvatures: Floats | None = None  # (groups, d, d) each group's part of the curvature, if it is known
+
+    @property
+    def covariance(self) -> Floats:
+        groups = len(self.values)
+        return self.values.T @ self.values * groups / max(groups - 1, 1)
+
+
+@dataclass(frozen=True)
+class RowScores:
+    """Σ score·scoreᵀ over single rows, as sites report it. It shows sampling error, and not added noise."""
+
+    covariance: Floats  # (d, d)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Clipping:
+    share: float = 0.0  # of workers whose signal did not fit its range
+    std_error: float = 0.0  # of that share, if it is only estimated
+    expected: bool = False  # the range was made narrow on purpose, so honest workers can pass it
+
+
+@dataclass(frozen=True, kw_only=True)
+class Solution:
+    """All in φ. Curvatures, scores and noise are those of the penalised loss, summed over `rows` rows."""
+
+    point: Floats  # (d,) always finite
+    converged: bool = True
+    confined: bool = False  # to the search box
+
+    rows: float
+    curvature: Floats  # (d, d) at the point
+    curvature_floor: float = 0.0  # an eigenvalue up to this may be noise alone
+    scores: GroupScores | RowScores | None  # None if the signals determine no curvature at all
+
+    # (d, d) the covariance that the method adds to the gradient. None if it cannot be told from sampling
+    # error.
+    added_noise: Floats | None
+    # (d, d) the mean square of an error in the point that was measured, and that the scores do not show.
+    measured_bias: Floats | float = 0.0
+    # How far approximations may have left the point from the pooled fit, in standard errors.
+    expected_bias: float = 0.0
+    rough_errors: bool = False  # the curvature or the scores were measured away from the point
+    clipping: Clipping = Clipping()
+
+    caveats: Sequence[Finding] = ()  # where an assumption of the method itself has failed
+    details: dict[str, Any] = field(default_factory=dict)  # plain JSON values, in the table's units
+    wave_weights: Mapping[int, float] = field(default_factory=dict)  # by plan; 1 where none is given
+
+    @cached_property
+    def inverse_curvature(self) -> Floats:
+        return invert(self.curvature, self.curvature_floor)

@@ -7,13 +7,13 @@ same to the last bit on any number of processes.
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
 from fedshot.arrays import Floats, Ints
 
-GROUP_BITS = 10
-MAX_GROUPS = 1 << GROUP_BITS
+MAX_GROUPS = 1024
 # So many numbers of so many bits add up within one int64.
 MOST_ADDENDS, SIGNIFICANT_BITS = 1 << 17, 44
 LOW_BITS = 32
@@ -59,7 +59,7 @@ class FixedPoint:
         high = low >> LOW_BITS
         if self.high is not None:
             high += add(self.high)
-        return replace(self, high=high, low=low & LOW_MASK)
+        return FixedPoint(high=high, low=low & LOW_MASK, fraction_bits=self.fraction_bits)
 
 
 def fraction_bits(largest: float) -> int:
@@ -93,7 +93,7 @@ class Tally:
         if workers > MOST_ADDENDS:
             raise ValueError(f"a tally starts from at most {MOST_ADDENDS} workers; merge several")
         narrow = all(table.low.shape[1] <= NARROW for table in tables.values())
-        keys, add = _adding_by_key(cells * MAX_GROUPS + groups, narrow)
+        keys, add = _adding_by_key(cells, groups, narrow)
         return cls(workers, keys, {name: table.added(add) for name, table in tables.items()})
 
     @classmethod
@@ -104,11 +104,12 @@ class Tally:
         # A stable sort merges rising runs in linear time; np.unique takes thirty times as long.
         keys = np.concatenate([part.keys for part in parts])
         order = np.argsort(keys, kind="stable")
-        is_first = np.diff(keys[order], prepend=-1) > 0
+        keys = keys[order]
+        is_first = np.diff(keys, prepend=-1) > 0
         places = np.empty_like(order)
         places[order] = np.cumsum(is_first) - 1
         rows = np.split(places, np.cumsum([len(part.keys) for part in parts[:-1]]))
-        keys = keys[order[is_first]]
+        keys = keys[is_first]
         tables = {name: _merged([p.tables[name] for p in parts], rows, len(keys)) for name in parts[0].tables}
         return cls(sum(part.workers for part in parts), keys, tables)
 
@@ -119,11 +120,11 @@ class Tally:
         """(rows, columns)."""
         return self.tables[name].floats()
 
-    @property
+    @cached_property
     def groups(self) -> Ints:
         return self.keys % MAX_GROUPS
 
-    @property
+    @cached_property
     def cells(self) -> Ints:
         return self.keys // MAX_GROUPS
 
@@ -168,12 +169,11 @@ def _add_columns(total: Ints, places: Ints, table: Ints) -> None:
             np.add.at(column, places, values)
 
 
-def _adding_by_key(keys: Ints, narrow: bool) -> tuple[Ints, Callable[[Ints], Ints]]:
+def _adding_by_key(cells: Ints | int, groups: Ints, narrow: bool) -> tuple[Ints, Callable[[Ints], Ints]]:
     """The distinct keys in order, and a function that adds up the rows of a table that share a key."""
-    groups, cells = keys & (MAX_GROUPS - 1), keys >> GROUP_BITS
     width = int(groups.max()) + 1
-    size = (int(cells.max()) + 1) * width
-    if narrow and size <= 8 * len(keys):  # a table with a row for every possible key needs no sort
+    size = (int(np.max(cells)) + 1) * width
+    if narrow and size <= 8 * len(groups):  # a table with a row for every possible key needs no sort
         places, seen = cells * width + groups, np.zeros(size, bool)
         seen[places] = True
         found = np.flatnonzero(seen)
@@ -185,6 +185,7 @@ def _adding_by_key(keys: Ints, narrow: bool) -> tuple[Ints, Callable[[Ints], Int
 
         return found + found // width * (MAX_GROUPS - width), add
 
+    keys = cells * MAX_GROUPS + groups
     # numpy sorts 16-bit keys by radix, several times faster.
     order = np.argsort(keys.astype(np.uint16), kind="stable") if keys.max() < 1 << 16 else np.argsort(keys)
     starts = np.flatnonzero(np.diff(keys[order], prepend=-1))

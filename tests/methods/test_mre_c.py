@@ -324,9 +324,8 @@ def test_one_bit_is_set_with_the_papers_probability():
     estimator = build_estimator(plan)
     payloads = encode_rows(estimator, rows.select(np.zeros(copies, int)), fleet.keys(0, copies))
     assert estimator.layout.bits == 2
-    assert np.unpackbits(payloads, axis=1)[:, :2].mean(axis=0) == pytest.approx(
-        own, abs=0.01
-    )  # the box is [0, 1]
+    # The box is [0, 1].
+    assert np.unpackbits(payloads, axis=1)[:, :2].mean(axis=0) == pytest.approx(own, abs=0.01)
 
 
 def test_one_bit_improves_with_m_and_n_together():

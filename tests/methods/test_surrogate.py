@@ -51,6 +51,17 @@ def test_a_worker_with_more_rows_than_declared_is_still_unbiased():
     assert distance(fitted(plan, rows), plan, rows) < 2.5
 
 
+def test_the_noise_of_more_rows_than_declared_shows_as_widening():
+    plan, rows = (
+        made_up_plan("linear", 3000, d=4, method="surrogate"),
+        made_up_rows("linear", 3000, 3, d=4, n=5),
+    )
+    result = fitted(plan, rows)
+    ratios = numbers(result.std_error) / pooled_fit(plan, rows)[1]
+    assert ratios.mean() > 1.8
+    assert result.widening == pytest.approx(ratios.mean(), rel=0.25)
+
+
 def test_sites_match_least_squares_to_six_digits_on_raw_years_and_incomes():
     rng = np.random.default_rng(4)
     table = pd.DataFrame({"site": rng.integers(0, 5, 4000), "income": rng.lognormal(10.5, 0.8, 4000)})

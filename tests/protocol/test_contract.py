@@ -21,7 +21,7 @@ from fedshot.protocol.steps import encode_rows, find_faults, tally_payloads
 from fedshot.protocol.tally import Tally
 from fedshot.results.decoding import decode_result
 from fedshot.simulation import SyntheticFleet
-from fedshot.uplinks import UPLINKS, Quantised
+from fedshot.uplinks import UPLINKS
 from fedshot_server import Aggregator
 from fedshot_worker import Fleet
 from made_up import (
@@ -42,19 +42,19 @@ D = 2
 # (workers, rows each), and the keys of the study that ask for the uplink. Privacy takes many workers.
 SHAPES = {"one-row": (3000, 1), "few-rows": (600, 5), "many-rows": (150, 300), "sites": (30, 1000)}
 STUDIES = {
-    None: (SHAPES, {}),
-    "epsilon": ({"one-row": (40_000, 1), "many-rows": (3000, 60)}, {"epsilon": 6.0}),
+    (): (SHAPES, {}),
+    ("epsilon",): ({"one-row": (40_000, 1), "many-rows": (3000, 60)}, {"epsilon": 6.0}),
 }
 
 
 class Case(NamedTuple):
     method: str
     family: str
-    uplink: str | None
+    uplink: tuple
     shape: str
 
     def __str__(self):
-        return "-".join(filter(None, self))
+        return "-".join([self.method, self.family, *self.uplink, self.shape])
 
     @property
     def size(self):
@@ -71,7 +71,7 @@ class Case(NamedTuple):
 
 CASES = [
     Case(method, family, uplink, shape)
-    for method, family, uplink in product(METHOD_NAMES, FAMILIES, [None, *UPLINKS])
+    for method, family, uplink in product(METHOD_NAMES, FAMILIES, UPLINKS)
     for shape in STUDIES[uplink][0]
 ]
 
@@ -111,7 +111,7 @@ def test_the_cases_reach_every_family_method_and_uplink():
     assert set(FAMILIES) == built_in
     methods, uplinks = zip(*map(parts_of, CASES), strict=True)
     assert set(methods) == set(METHODS)
-    assert set(uplinks) == {Quantised, *UPLINKS.values()}
+    assert set(uplinks) == set(UPLINKS.values())
 
 
 @every_case
@@ -132,11 +132,7 @@ def test_the_estimate_is_within_its_own_errors_of_the_pooled_fit(case):
     if "local-bias" in kinds(result):  # a mean of fits on n rows, each clipped to the box
         assert case.method in ("average", "one-bit")
         assert (gaps < 3.5 * errors + 0.7 / case.size[1] ** 0.5).all()
-    elif case[:3] == (
-        "surrogate",
-        "poisson",
-        "epsilon",
-    ):  # an exponential needs a high degree, which is noisy
+    elif case[:3] == ("surrogate", "poisson", ("epsilon",)):  # exp needs a high degree, which is noisy
         assert not result.reliable
         assert (gaps < 0.1).all()
     else:

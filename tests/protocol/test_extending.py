@@ -1,14 +1,21 @@
-"""A new statistic or uplink is one class and one line of a table. Nothing else changes for it."""
+"""A new model, statistic or uplink is one class and one line of a table."""
 
+from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 import pytest
 from msgspec import Struct
+from statsmodels.duration.hazard_regression import PHReg
 
 import fedshot.methods.exact
+from fedshot.errors import InputError
 from fedshot.methods import METHODS, build_estimator
+from fedshot.models import FAMILIES, Model
+from fedshot.models.newton import Derivatives
+from fedshot.models.objective import Expansion, Objective
 from fedshot.protocol.bits import Layout
 from fedshot.protocol.blocks import Gram, Integer, Magnitude, Vector
 from fedshot.protocol.estimator import Method
@@ -32,7 +39,10 @@ class NoNoise(NamedTuple):
 
 
 class SumsOnly(Uplink):
-    """Fixed point, added up before anything is decoded. An uplink with masks would have to work like this."""
+    """Fixed point, added up before anything is decoded, which shows that no statistic here needs more.
+
+    It hides nothing. Masks would also need a modulus, `protect`, and a party that knows their sums.
+    """
 
     def __init__(self, plan, blocks):
         super().__init__(plan, blocks)
@@ -97,13 +107,21 @@ def shape_of(block):
 def test_an_uplink_that_shows_only_sums_serves_the_statistics_as_they_are(
     monkeypatch, family, workers, n, method, form
 ):
-    monkeypatch.setitem(UPLINKS, "keep_signals", SumsOnly)  # any key of the study will do
+    # A real one would add a key of its own to `Study`.
+    monkeypatch.setitem(UPLINKS, ("keep_signals",), SumsOnly)
     plan = made_up_plan(family, workers, 2, n, method=method, ridge=0.05, bits=4000, keep_signals=True)
     rows = made_up_rows(family, workers, 0, 2, n)
     result = fitted(plan, rows)
     assert (result.privacy, result.details["form"]) == ("sums only", form)
     assert result.reliable, result.findings
     assert distance(result, plan, rows) < 0.3
+
+
+def test_an_uplink_sets_the_least_default_budget_and_never_drops_another_key(monkeypatch):
+    monkeypatch.setitem(UPLINKS, ("keep_signals",), SumsOnly)
+    assert made_up_plan("linear", 2000, 2, method="surrogate", keep_signals=True).bits == 9 * WIDTH
+    with pytest.raises(InputError, match="`epsilon` and `keep_signals` together"):
+        made_up_plan("linear", 2000, 2, keep_signals=True, epsilon=1.0)
 
 
 class OneStep(Statistic):
@@ -155,3 +173,74 @@ def test_a_new_statistic_gets_every_uplink_and_the_verdict(monkeypatch, keys):
     assert result.reliable, result.findings
     assert distance(result, plan, rows) < (3 * result.widening if keys else 0.01)
     assert "too-few-signals" in kinds(fitted(plan, rows.span(0, 8)))
+
+
+@dataclass(frozen=True)
+class PartialLikelihood(Objective):
+    """Cox's, within each worker, for times with no ties and no censoring."""
+
+    z: np.ndarray
+    offset: np.ndarray
+    times: np.ndarray
+
+    @property
+    def shape(self):
+        return self.z.shape
+
+    def select(self, workers):
+        return PartialLikelihood(self.z[workers], self.offset[workers], self.times[workers])
+
+    def _at(self, points):
+        """Each row's eta, and the chance of each row j to be the one that fails at row i's time."""
+        eta = (self.z @ np.broadcast_to(points, (self.workers, self.d))[..., None])[..., 0] + self.offset
+        risks = (self.times[:, None, :] >= self.times[:, :, None]) * np.exp(eta)[:, None, :]
+        return eta - np.log(risks.sum(axis=2)), risks / risks.sum(axis=2, keepdims=True)
+
+    def derivatives(self, points):
+        log_chances, chances = self._at(points)
+        means = chances @ self.z
+        curvature = (self.z * chances.sum(axis=1)[..., None]).mT @ self.z - means.mT @ means
+        return Derivatives(-log_chances.mean(axis=1), (means - self.z).mean(axis=1), curvature / self.rows)
+
+    def expand(self, centres, basis=None, smoothing=None):
+        _, chances = self._at(centres)
+        means = chances @ self.z
+        scores = means - self.z + self.z * chances.sum(axis=1)[..., None] - chances.mT @ means
+        factor = np.linalg.cholesky(self.derivatives(centres).curvature * self.rows).mT
+        directions = np.hstack([scores, factor]) @ (np.eye(self.d) if basis is None else basis)
+        is_score = np.tile(np.arange(self.rows + self.d) < self.rows, (self.workers, 1))
+        return Expansion(directions, slopes=1.0 * is_score, curvatures=1.0 * ~is_score)
+
+
+class Cox(Model):
+    def objective(self, batch):
+        return PartialLikelihood(batch.x, batch.columns["offset"], batch.columns["response"])
+
+    def mean(self, eta):
+        return np.exp(eta)
+
+    def link(self, mean):
+        return 0.0  # the baseline hazard takes the place of an intercept
+
+    def typical_curvature(self, mean):
+        return 1.0
+
+
+@pytest.mark.parametrize(
+    ("sites", "rows", "method"), [(4, 300, "surrogate"), (20, 100, "waves"), (300, 12, "waves")]
+)
+def test_a_model_whose_rows_interact_is_fitted_and_pooled_by_site(monkeypatch, sites, rows, method):
+    monkeypatch.setitem(FAMILIES, "cox", Cox)
+    rng, site = np.random.default_rng(0), np.repeat(np.arange(sites), rows)
+    x = rng.normal(size=(len(site), 2))
+    time = rng.exponential(np.exp(rng.normal(size=sites)[site] - x @ [0.5, -0.3]))
+    table = pd.DataFrame({"site": site, "time": time, "a": x[:, 0], "b": x[:, 1]})
+    expected = PHReg(time, x, strata=site).fit()
+
+    fit = fedshot.fit("time ~ 0 + a + b", table, family="cox", worker_column="site")
+    assert (fit.result.method, fit.reliable) == (method, True), fit.result.findings
+    np.testing.assert_allclose(fit.pooled, expected.params, atol=1e-6)
+    assert (np.abs(fit.params - expected.params) < 0.5 * expected.bse).all()
+    np.testing.assert_allclose(fit.bse, expected.bse, rtol=0.15)
+    with pytest.raises(InputError, match="not a sum over rows"):
+        fedshot.fit("time ~ 0 + a + b", table, family="cox", worker_column="site", method="mre-c")

@@ -47,9 +47,8 @@ def _weak_curvature(plan: Plan, solution: Solution) -> list[Finding]:
 
 def _separation(plan: Plan, solution: Solution) -> list[Finding]:
     scores = solution.scores
-    too_few_groups = (
-        isinstance(scores, GroupScores) and len(scores.values) <= 4 * plan.d
-    )  # to measure variances
+    # A variance in each of d directions takes several times d groups.
+    too_few_groups = isinstance(scores, GroupScores) and len(scores.values) <= 4 * plan.d
     eigenvalues, eigenvectors, clear = spectrum(solution.curvature, solution.curvature_floor)
     if plan.model.scaled or plan.study.ridge or scores is None or too_few_groups or not clear.any():
         return []

@@ -19,11 +19,9 @@ from fedshot.protocol.solution import Finding, GroupScores, Solution
 FEWEST_GROUPS, FEWEST_WORKERS = 32, 200
 OUTLYING = 6.0  # robust spreads from the median group
 TRIMMINGS = 3  # the worst groups can hide the next worst
-# Solving again takes time, so it is done only for a few groups whose first Newton step is this many standard
-# errors.
+# Solving again takes time, so only a few groups are tried: those that seem to move so many standard errors.
 MOST_SUSPECTS, SUSPECT_MOVE = 3, 0.4
-# In a smaller fleet an honest outlier weighs more, so its move is fatal only further out, up to the widest
-# limit.
+# In a smaller fleet an honest outlier weighs more, so its move is fatal only further out, up to a point.
 LARGE_FLEET, WIDEST_LIMIT = 100_000, 3.0
 
 

@@ -46,7 +46,9 @@ class PooledLoss(Function):
 
     @property
     def parts(self) -> list[tuple[int, int]]:
-        return spans(0, self.workers, PART_VALUES * self.workers // (self.rows * (self.plan.d + 1)))
+        """Spans of workers whose rows are taken together. That is one worker, where rows interact."""
+        size = PART_VALUES * self.workers // (self.rows * (self.plan.d + 1))
+        return spans(0, self.workers, size if self.plan.model.additive else 1)
 
     def minimiser(self, start: Floats, tolerance: float = 1e-12) -> Floats:
         """In φ."""
@@ -66,7 +68,8 @@ def pooled_fit(plan: Plan, rows: Rows) -> tuple[Floats, Floats]:
     score_to_move = np.linalg.solve(curvature, plan.coordinates.basis.T)  # in the table's units
     variances = np.zeros(plan.d)
     for part in (rows.span(*span) for span in loss.parts):
-        scores = plan.objective(part.pooled()).expand(point).scores[0] + plan.penalty.gradient(point)
+        scores = plan.objective(part.pooled()).expand(point).scores[0]
+        scores[: len(part.x)] += plan.penalty.gradient(point)
         if SMALLEST_FLEET <= loss.workers < loss.rows:
             scores = np.add.reduceat(scores, part.starts)
         variances += ((scores @ score_to_move) ** 2).sum(axis=0)

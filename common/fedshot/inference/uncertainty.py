@@ -29,7 +29,7 @@ def uncertainty_of(solution: Solution) -> Uncertainty | None:
             meat, freedom = scores.covariance + solution.added_noise, max(solution.rows - len(inverse), 1.0)
         case _:
             return None
-    return Uncertainty(inverse @ meat @ inverse + solution.measured_bias, freedom)
+    return Uncertainty(inverse @ meat @ inverse + solution.extra_covariance, freedom)
 
 
 def std_errors(plan: Plan, uncertainty: Uncertainty) -> Floats:

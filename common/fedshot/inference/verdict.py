@@ -42,9 +42,9 @@ def judge(estimator: Estimator, solution: Solution, workers: int) -> Verdict:
     if uncertainty is not None and not faults:  # otherwise the standard errors mean nothing
         widening = widening_of(plan, solution, uncertainty)
         noise = max(widening**2 - 1, 0) ** 0.5
-        excess = max(noise, solution.expected_bias)
-        if solution.expected_bias > LARGEST_DISTANCE:
-            findings.append(_biased(solution.expected_bias, estimator.method.if_biased))
+        excess = max(noise, solution.approximation_error)
+        if solution.approximation_error > LARGEST_DISTANCE:
+            findings.append(_biased(solution.approximation_error, estimator.method.if_biased))
         elif noise > LARGEST_DISTANCE:
             findings.append(_widened(plan, solution, widening))
         findings += _rough_errors(solution, uncertainty)

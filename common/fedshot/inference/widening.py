@@ -13,8 +13,7 @@ from fedshot.protocol.plan import Plan
 from fedshot.protocol.solution import Solution
 from fedshot.study.standardise import null_coefficients
 
-# A study declares the response's spread to two digits, so it cannot show a smaller share of unexplained
-# variance.
+# A study declares the response's spread to two digits, so it cannot show a smaller 1 − R².
 SMALLEST_DISPERSION = 0.02
 
 
@@ -26,7 +25,7 @@ def widening_of(plan: Plan, solution: Solution, uncertainty: Uncertainty) -> flo
     if solution.added_noise is None:
         pooled = np.minimum(implied, total)
     else:
-        added = variances(inverse @ solution.added_noise @ inverse + solution.measured_bias)
+        added = variances(inverse @ solution.added_noise @ inverse + solution.extra_covariance)
         pooled = np.where(added <= total / 2, total - added, np.minimum(implied, total / 2))
     return float(np.sqrt(np.mean(np.divide(total, pooled, out=np.ones_like(total), where=pooled > 0))))
 

@@ -44,8 +44,7 @@ NODE_DISTANCE = 0.45
 TOLERANCE, PRIVATE_TOLERANCE = 0.15, 3.0
 # A higher degree must leave each coefficient this many bits, or rounding costs more than the degree gains.
 HIGHER_DEGREE_BITS = 1.5
-# Sizes of a worker's coefficients, in typical ones: where privacy clips them, and limits on the range
-# otherwise.
+# Sizes of a worker's coefficients, in typical ones: where privacy clips them, and where rounding may.
 CUTOFF, LARGEST = 7.0, (30.0, 1000.0)
 
 
@@ -63,9 +62,8 @@ class OrthonormalPolynomials:
 
     def __init__(self, nodes: Floats, degree: int) -> None:
         self.nodes, self.monomials = nodes, monomials_of(nodes.shape[1], degree)
-        at_nodes = self.monomials.gradients(nodes).reshape(nodes.size, -1)[
-            :, 1:
-        ]  # a constant has no gradient
+        # A constant has no gradient.
+        at_nodes = self.monomials.gradients(nodes).reshape(nodes.size, -1)[:, 1:]
         orthonormal, triangle = np.linalg.qr(at_nodes / len(nodes) ** 0.5)
         signs = np.sign(np.diag(triangle))  # makes the decomposition unique, and so the same on every machine
         self._projection = orthonormal * signs / len(nodes) ** 0.5
@@ -128,8 +126,7 @@ class BoxPolynomial(Statistic):
         return Choices(settings, {"polynomial": magnitude})
 
     def measure(self, objective: Objective, public: Noise) -> Measurements:
-        # The pooled fit weights rows equally. Under privacy a signal must be bounded, so workers count
-        # equally.
+        # The pooled fit weights rows equally. A private signal is bounded, so then workers count equally.
         weight = 1.0 if self.plan.study.epsilon else objective.rows / self.plan.study.mean_rows
         polynomial = self.basis.fit(objective) * (weight / self.settings.scale)
         return {**measure_rows(objective, self.blocks), "polynomial": polynomial}
@@ -172,7 +169,9 @@ class BoxPolynomial(Statistic):
         of_next_degree = self._next_degree(coefficients.sum(axis=0), each.gradient)
         bias = solution.inverse_curvature @ max(on_made_up_rows, of_next_degree, key=np.linalg.norm)
         return replace(
-            solution, measured_bias=np.outer(bias, bias), expected_bias=in_std_errors(plan, solution, bias)
+            solution,
+            extra_covariance=np.outer(bias, bias),
+            approximation_error=in_std_errors(plan, solution, bias),
         )
 
     def _next_degree(self, coefficients: Floats, gradients: Floats) -> Floats:

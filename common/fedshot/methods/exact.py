@@ -11,6 +11,7 @@ import msgspec
 import numpy as np
 from msgspec import Struct
 
+from fedshot.arrays import Floats
 from fedshot.methods.budget import FLEET_BITS, SIZE_BITS
 from fedshot.methods.row_count import measure_rows, rows_by_group, rows_for_ridge
 from fedshot.models.objective import Objective
@@ -22,13 +23,12 @@ from fedshot.protocol.plan import Plan
 from fedshot.protocol.solution import Clipping, GroupScores, Solution
 from fedshot.protocol.statistic import Choices, Statistic
 from fedshot.protocol.triangles import triangle_entries
-from fedshot.protocol.typical import largest_residual, largest_z, z_spreads
+from fedshot.protocol.typical import intercept_direction, largest_residual, largest_z, z_spreads
 from fedshot.protocol.uplink import Uplink
 
 STREAM = 11
 ONE_ROW_BITS = 8  # for each number: from here on, rounding is lost in a one-row worker's sampling error
-# Sizes of a worker's factor, in typical ones. A wider range wastes bits, and a narrower one clips real
-# workers.
+# Sizes of a worker's factor, in typical ones. A wider range wastes bits, and a narrower one clips.
 SMALLEST, LARGEST = 0.7, 1000.0
 
 
@@ -47,6 +47,8 @@ def _entries(plan: Plan) -> int:
 
 
 class ExactQuadratic(Statistic):
+    needs_additive_loss = False
+
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan)
         self.settings = settings = msgspec.convert(plan.settings, Settings)
@@ -70,7 +72,7 @@ class ExactQuadratic(Statistic):
 
     @classmethod
     def choose(cls, draft: Plan, uplink: type[Uplink]) -> Choices:
-        # Twice `max_rows` leaves room for a worker that has grown since the study was written.
+        # No worker within the declared ranges passes this, even if it has grown to twice `max_rows`.
         most_rows = 2 * (draft.study.max_rows or math.inf) / draft.study.mean_rows
         largest = min(LARGEST, max(largest_z(draft), largest_residual(draft), 1) * most_rows**0.5)
         magnitude = Magnitude(smallest=SMALLEST, largest=largest)
@@ -96,13 +98,26 @@ class ExactQuadratic(Statistic):
         point = -invert(curvature, floor) @ gradients_at_zero.sum(axis=0)
         # The gradient is the Gram matrix times (φ, -1), without its last entry.
         gradient_noise = noise.of_product(lengths * np.append(point, -1)) * np.outer(lengths, lengths)
+        scores = GroupScores(gradients_at_zero + curvatures @ point, curvatures)
+        growth = self._growth(a_a.sum(axis=0), sums.workers)
         return Solution(
             point=point,
-            rows=float(rows.sum()),
+            rows=float(rows.sum()) * growth,
             curvature=curvature,
             curvature_floor=floor,
-            scores=GroupScores(gradients_at_zero + curvatures @ point, curvatures),
-            added_noise=gradient_noise[:-1, :-1],
+            scores=scores,
+            added_noise=gradient_noise[:-1, :-1] + (1 - 1 / growth) * scores.covariance,
             clipping=Clipping(share=sums.clipped["equations"] / sums.workers),
             details={"degree": 2},
         )
+
+    def _growth(self, a_a: Floats, workers: float) -> float:
+        """How many times more rows the workers hold than their signals have room for, or 1.
+
+        A `max_rows` below d saves bits. Any further rows are then sketched into that many, which multiplies
+        the gradient's variance by this number. The curvature along the intercept counts the rows.
+        """
+        max_rows, intercept = self.plan.study.max_rows, intercept_direction(self.plan)
+        if max_rows is None or max_rows >= self.plan.d or not any(self.plan.formula.is_intercept):
+            return 1.0
+        return max(float(intercept @ a_a @ intercept) / (workers * max_rows), 1.0)

@@ -2,7 +2,10 @@
 
 Both are whitened: they are taken in coordinates where the fleet's curvature so far is the identity. Every
 entry then has about the same size and matters as much as any other, however the columns are correlated.
-`wave_fit` turns the sums into an estimate.
+
+While the centre is rough they are not quite the derivatives there: `fedshot.models.smoothing` fits each row's
+slope over the span in which the answer may lie. The base class, in `wave_fit`, turns the sums into an
+estimate. It calls back to `quadratic` and `settings_at` here.
 """
 
 from collections.abc import Sequence
@@ -45,7 +48,10 @@ GUARDED_GRADIENT, GUARDED_FACTOR = 12.0, 6.0
 # no worker has shown yet would be stretched so far that its first holder was clipped.
 WEAKEST_DIRECTION = 1e-4
 FASTEST_SHRINKING = 8  # of the gradient's spread, from one plan to the next
-DAMPED_EXCESS = 0.3  # how far full damping overstates a curvature: the share of rows that Huber's loss caps
+# Roughly how far full damping overstates a curvature. With 0, damped waves count in full, and Huber's fits of
+# the real tables end a tenth further from the pooled ones.
+DAMPED_EXCESS = 0.3
+LEAST_DAMPING = 0.01  # so that a row beyond the threshold still shows some curvature
 
 
 class Settings(Struct, frozen=True, kw_only=True):
@@ -58,6 +64,7 @@ class Settings(Struct, frozen=True, kw_only=True):
 
 
 class WhitenedExpansion(ExpansionAtCentre):
+    needs_additive_loss = False
     settings: Settings
 
     def __init__(self, plan: Plan) -> None:
@@ -123,13 +130,11 @@ class WhitenedExpansion(ExpansionAtCentre):
         plan, spread, noise = self.plan, self.settings.spread, sums.gram_noise["curvature"]
         to_u = np.linalg.inv(self.whitening)
         weights = rows_by_group(sums, plan.study) / plan.study.mean_rows
-        curvatures = np.matmul(
-            to_u.T @ sums["curvature"], to_u, out=sums["curvature"]
-        )  # in place: it is large
+        # Written over the sums, which are large.
+        curvatures = np.matmul(to_u.T @ sums["curvature"], to_u, out=sums["curvature"])
         if plan.study.ridge:
             curvatures += np.multiply.outer(weights, plan.penalty.curvature)
-        # Where signals are clipped on purpose, a shrunken curvature only slows the steps, and moves no
-        # answer.
+        # Where signals are clipped on purpose, a shrunken curvature only slows the steps.
         clipped = sums.clipped["gradient"] if self.clips_honest_workers else max(sums.clipped.values())
         return WaveQuadratic(
             centre=self.centre,
@@ -169,10 +174,10 @@ class WhitenedExpansion(ExpansionAtCentre):
         """Where the curvature jumps, it can vanish at a far centre. Damping fades as the centre settles."""
         if self.plan.model.smooth:
             return 0.0
+        # It is full while the last move in eta was over half the threshold, and falls as the move's square.
+        half_threshold = self.plan.model.bend_length(residual_spread=np.inf) / 2
         move_in_eta = np.linalg.norm(move * z_spreads(self.plan))
-        return float(
-            np.clip(2 * move_in_eta / self.plan.model.bend_length(residual_spread=np.inf), 0.1, 1) ** 2
-        )
+        return float(np.clip((move_in_eta / half_threshold) ** 2, LEAST_DAMPING, 1))
 
 
 def _gradient_spread(waves: Sequence[Wave]) -> float:

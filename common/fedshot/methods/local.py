@@ -16,7 +16,7 @@ from fedshot.arrays import Floats
 from fedshot.methods.budget import FINE_BITS, FLEET_BITS
 from fedshot.methods.polynomials import Polynomial, monomial_count, monomials_of
 from fedshot.methods.row_count import measure_rows, rows_block
-from fedshot.methods.row_polynomials import summed_moments
+from fedshot.methods.row_polynomials import in_pieces, summed_moments
 from fedshot.methods.truncation import truncation_bias
 from fedshot.models.newton import Derivatives, minimise
 from fedshot.models.objective import Objective
@@ -33,8 +33,7 @@ from fedshot.protocol.typical import intercept_direction, z_spreads
 from fedshot.protocol.uplink import Uplink
 
 WIDEST_QUARTIC = 24  # coefficients; a quartic in 24 variables has 20,475 terms
-# Bits for each moment. A quartic's terms are large and cancel, so below its limit a quadratic is more
-# accurate.
+# Bits for each moment. A quartic's terms are large and cancel, so with fewer a quadratic does better.
 # Sites have good links, so by default they send nearly all that a float holds.
 QUADRATIC_BITS, QUARTIC_BITS, SITE_BITS = 6, 24, 48
 EXPONENT_BITS = 6  # for each polynomial
@@ -71,7 +70,7 @@ class Distance(NamedTuple):
 
 def _degrees(draft: Plan, quartic: bool) -> Degrees:
     model, sites = draft.model, draft.study.has_sites
-    top: Literal[2, 4] = 4 if quartic and model.smooth and draft.d <= WIDEST_QUARTIC else 2
+    top: Literal[2, 4] = 4 if quartic and model.additive and model.smooth and draft.d <= WIDEST_QUARTIC else 2
     meat: Literal[0, 2, 4] = top if sites else 0  # a fleet's groups give standard errors without it
     all_exact = model.quadratic and meat != 2
     return Degrees(loss=2 if model.quadratic else top, meat=meat, distance=0 if all_exact else 2)
@@ -100,6 +99,7 @@ def _weak_prior(spreads: Floats) -> Quadratic:
 
 
 class LocalPolynomial(Statistic):
+    needs_additive_loss = False
     settings: Settings
 
     def __init__(self, plan: Plan) -> None:
@@ -137,7 +137,8 @@ class LocalPolynomial(Statistic):
         penalty = self.plan.penalty + self.prior * (1 / objective.rows)
         starts = np.tile(self.centre, (objective.workers, 1))
         fits = minimise(objective, penalty, starts, tolerance=FIT_TOLERANCE).points
-        moments = summed_moments(objective, fits, self.monomials)
+        pieces = in_pieces(objective) if self.plan.model.additive else [objective]
+        moments = summed_moments(pieces, fits, self.monomials)
         return {**rows, **{name: own / self._units(name) for name, own in moments.items()}}
 
     def recentre(self, waves: Sequence[Wave]) -> Settings:
@@ -189,7 +190,7 @@ class LocalPolynomial(Statistic):
             curvature_floor=floor,
             scores=scores,
             added_noise=self._gradient_noise(point, sums),
-            expected_bias=float(bias),
+            approximation_error=float(bias),
             rough_errors=rough_errors,
             clipping=Clipping(share=max(sums.clipped.values()) / sums.workers),
             caveats=[_TOO_STIFF] if distance.stiffening > STIFFEST else [],
@@ -238,8 +239,7 @@ class LocalPolynomial(Statistic):
         change = max(distance.mean_square**0.5, abs(distance.stiffening - 1))
         rough = not self.plan.model.quadratic and change > ROUGH
         if self.settings.degrees.meat == 2:
-            # A quadratic holds the slopes at the sites' own fits. At the answer each is curvature·t further
-            # off.
+            # A quadratic holds the slopes at the sites' own fits. At the answer, each has gained curvature·t.
             row_curvature = _along(intercept_direction(self.plan), curvature) / rows
             missing = distance.mean_square * row_curvature * curvature
             rough |= bool(np.trace(missing) > ROUGH * np.trace(meat))

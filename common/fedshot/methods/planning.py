@@ -28,6 +28,10 @@ def first_plan(study: Study, formula: ExpandedFormula) -> Plan:
     name, reason = choose_method(draft) if study.method == "auto" else (study.method, "")
     method = next(method for method in methods_named(name) if method.suits(draft))
     statistic, uplink = method.statistic_class(), uplink_for(study)
+    if statistic.needs_additive_loss and not draft.model.additive:
+        raise InputError(
+            f"{name} cannot fit this {study.family} study, since the loss is not a sum over rows"
+        )
     draft = draft.changed(
         method=name,
         reason=reason,
@@ -38,7 +42,9 @@ def first_plan(study: Study, formula: ExpandedFormula) -> Plan:
     choices = statistic.choose(draft, uplink)
     settings = ({"form": method.form} if method.form else {}) | msgspec.to_builtins(choices.settings)
     blocks = statistic(draft.changed(settings=settings)).blocks
-    if draft.bits < uplink.fewest_bits(blocks):
+    if study.bits is None:
+        draft = draft.changed(bits=max(draft.bits, uplink.fewest_bits(blocks)))
+    elif study.bits < uplink.fewest_bits(blocks):
         raise InputError(
             f"bits = {draft.bits} is too small for {name} with {draft.d} coefficients; "
             f"the smallest that works is {uplink.fewest_bits(blocks)}"

@@ -33,17 +33,15 @@ from fedshot.study import Positive
 MOST_COEFFICIENTS = 32
 DEFAULT_BITS = 32  # more than the best signal needs at any usual epsilon
 
-# The protocol fixes these three. The block "size" is log₂ of the gradient's entries over their bound, less
+# The protocol fixes the next three. The block "size" is log₂ of the gradient's entries over their bound, less
 # the usual value and divided by the range. It lets the next plan's bound fit the gradients.
 USUAL_SIZE, SIZE_RANGE = -3.5, 4.0
-HEAVY_ROW = (
-    2.0  # where the curvature has no limit, a row with more than this many typical ones gets less weight
-)
+# Where the curvature has no limit, a row with more than this many typical ones gets less weight.
+HEAVY_ROW = 2.0
 
 # The tuned ones. The slow tests in tests/uplinks/test_privacy.py measure their error and coverage.
 # A row has full weight while its columns are within so many spreads. Less means less noise, but a fit that is
-# further from the pooled one if the model is wrong. Weights would also move a ridge fit, so there they are
-# rare.
+# further from the pooled one if the model is wrong. They would also move a ridge fit.
 FULL_WEIGHT, FULL_WEIGHT_WITH_RIDGE = 1.5, 4.0
 # Slopes are bounded at so many spreads in a fleet of 10⁵. Less means less noise, and more bias from clipping.
 SLOPE_SPREADS = 3.5
@@ -162,10 +160,9 @@ class BoundedExpansion(ExpansionAtCentre):
 
     def settings_at(self, estimate: Estimate, latest: Sequence[Wave]) -> Settings:
         plan, full_weight = self.plan, self.settings.full_weight
-        bound = latest[-1].plan.settings["gradient_reach"] * 2 ** _doublings(latest)
-        if (
-            not plan.model.scaled
-        ):  # slopes of counts and yes/no outcomes are skewed, so clipping would bias them
+        bound = msgspec.convert(latest[-1].plan.settings, Settings).gradient_bound * 2 ** _doublings(latest)
+        # Slopes of counts and yes/no outcomes are skewed, so clipping would bias them.
+        if not plan.model.scaled:
             bound = max(bound, full_weight * _slope_bound(plan) * min(1, 2 / plan.study.mean_rows**0.5))
         bound = min(bound, full_weight * (plan.model.largest_slope or np.inf))
         return msgspec.structs.replace(self.settings, centre=estimate.centre.tolist(), gradient_bound=bound)
@@ -193,6 +190,5 @@ def _slope_bound(plan: Plan) -> float:
     spreads: float = SLOPE_SPREADS * max(1, (plan.study.workers or 1e6) / 1e5) ** 0.15
     if plan.model.scaled:
         return min(spreads, largest_residual(plan))
-    # A likelihood's slope has the curvature as its variance. The 1 is for a single event where events are
-    # rare.
+    # A likelihood's slope has the curvature as its variance. The 1 leaves room for a rare event.
     return float(spreads * (HEAVY_ROW * typical_curvature(plan)) ** 0.5 + 1)

@@ -36,7 +36,7 @@ def measure_rows(objective: Objective, blocks: Sequence[Block]) -> dict[str, Int
             if objective.rows > block.highest:
                 raise InputError(
                     f"this worker has {objective.rows} rows, "
-                    f"and the study's `max_rows` allows {block.highest}"
+                    f"and the study's `max_rows` leaves room for {block.highest}"
                 )
             return {"rows": np.full(objective.workers, objective.rows)}
     return {}

@@ -9,7 +9,7 @@ t, which is multiplied out and summed over the rows:
     distance   curvature·t², which tells the aggregator how far the answer lies from where rows were expanded
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
@@ -20,16 +20,19 @@ from fedshot.models.objective import Expansion, Objective
 ROWS_AT_ONCE = 1 << 15  # a large site's steps would leave the cache
 
 
-def summed_moments(objective: Objective, fits: Floats, wanted: Mapping[str, Monomials]) -> dict[str, Floats]:
+def in_pieces(objective: Objective) -> list[Objective]:
+    return [objective.subset(slice(*span)) for span in spans(0, objective.rows, ROWS_AT_ONCE)]
+
+
+def summed_moments(
+    pieces: Iterable[Objective], fits: Floats, wanted: Mapping[str, Monomials]
+) -> dict[str, Floats]:
     """(k, monomials) for each wanted polynomial: its coefficients in φ, without their multiplicities."""
-    moments: dict[str, Floats] = {
-        name: np.zeros((objective.workers, own.count)) for name, own in wanted.items()
-    }
+    moments: dict[str, Floats] = {name: np.zeros((len(fits), own.count)) for name, own in wanted.items()}
     quartic = any(monomials.degree == 4 for monomials in wanted.values())
-    for first, stop in spans(0, objective.rows, ROWS_AT_ONCE):
-        part = objective.subset(slice(first, stop))
-        expansion = part.expand(fits)
-        cubics = part.cubic_slopes(fits) if quartic else np.zeros(0)
+    for piece in pieces:
+        expansion = piece.expand(fits)
+        cubics = piece.cubic_slopes(fits) if quartic else np.zeros(0)
         at_fit = (expansion.directions @ fits[..., None])[..., 0]
         for name, monomials in wanted.items():
             in_t = _quartic(name, cubics) if monomials.degree == 4 else _quadratic(name, expansion)

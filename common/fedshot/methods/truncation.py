@@ -9,8 +9,8 @@ standard error of the summed slope only as their square root. This is a rule of 
 from fedshot.arrays import Floats
 from fedshot.protocol.plan import Plan
 
-# The miss falls mostly on the intercept and a few terms. A root mean square over more coefficients dilutes
-# it.
+# The miss falls mostly on the intercept and a few terms, so a root mean square over more of them dilutes it.
+# Without this allowance, logistic and Poisson fleets end up to a tenth further off, and more are flagged.
 COEFFICIENTS_AFFECTED = 3
 
 
@@ -27,7 +27,7 @@ def truncation_bias(
     """In the standard errors of a fit on so many rows. The last three are means over rows, in eta.
 
     A quartic misses by the fourth power of the move. Its factor of 1/4 is Taylor's 1/24, times 3 for the
-    fourth moment of a normal move, times 2 because higher derivatives of a logistic loss outgrow the third.
+    fourth moment of a normal move, times 2 as a margin.
     """
     length = plan.model.bend_length(residual_spread=(slope_variance / row_curvature) ** 0.5)
     t_squared = mean_square_move / length**2

@@ -82,7 +82,7 @@ class ExpansionAtCentre(Statistic):
             inverse = invert(curvature, floor)
             point = point - inverse @ gradient
             scores = _by_group(quadratics, weighting.weights, [own.scores(point) for own in quadratics])
-            if len(scores) > 2 * plan.d and inverse.any():  # else it cannot be measured
+            if len(scores) > 2 * plan.d and inverse.any():  # the fit itself uses up d of the scores
                 dispersion = max(float(np.sum((scores @ inverse) * scores)) / plan.d, 1e-100)
 
         weights, rows_each = weighting.weights, plan.study.mean_rows
@@ -99,7 +99,7 @@ class ExpansionAtCentre(Statistic):
             added_noise=np.tensordot(
                 (weights * rows_each) ** 2, [own.gradient_noise for own in quadratics], 1
             ),
-            expected_bias=distance,
+            approximation_error=distance,
             rough_errors=distance > ROUGH_DISTANCE
             or self._change_in_curvature(point - mean_centre) > ROUGH_MOVE,
             clipping=Clipping(

@@ -5,18 +5,22 @@ gradient at the answer, and extrapolates: gradient + curvature·move, where move
 centres are far from the answer, so early waves extrapolate badly. But leaving a wave out loses its share of
 the data.
 
-Take a worker's own sampling error as the unit. Extrapolation adds two errors to its gradient, and both grow
+Take a worker's own sampling error as the unit. Extrapolation adds three errors to its gradient, and all grow
 with the move:
 
-    variance   from noise in the curvature; it is independent between workers
-    bias       from the third derivative of the loss; all N workers of the wave share it
+    noise         from the uplink's rounding and sketching of the curvature; independent between workers
+    damping       from a curvature that was raised on purpose, as Huber's is; shared by the wave's N workers
+    truncation    from the third derivative of the loss; shared by them too, and of one sign in all waves
 
 With weight a, the wave's part of the gradient differs from the pooled fit's by (1 − a) times its sampling
-error and a times the error of extrapolation. For each worker, that has the mean square
+error, and a times these errors. A shared error adds up N-fold where an independent one adds up √N-fold. So
+for each worker the mean square is
 
-    (1 − a)² + a²·(variance + N·bias²),    which is least at    a = 1 / (1 + variance + N·bias²)
+    (1 − a)² + a²·(noise² + N·damping² + N·truncation²)
 
-So a wave near the answer counts in full, and a large wave far from it hardly at all.
+and that is least at a = 1 / (1 + noise² + N·damping² + N·truncation²). A wave near the answer counts in full,
+and a large wave far from it hardly at all. Only ratios of weights affect the estimate, so they are scaled
+until the largest is 1. Then 1 − a is the share of a wave that is really lost.
 """
 
 from collections.abc import Sequence
@@ -30,9 +34,10 @@ from fedshot.methods.truncation import truncation_bias
 from fedshot.protocol.plan import Plan
 from fedshot.protocol.typical import intercept_direction
 
-# Of the third derivative to the second. A fleet's workers smooth or down-weight the rows whose loss is
-# steepest, so the full ratio overstates the bias, and flags counts that arrive sorted
-# (tests/methods/test_waves.py).
+# `truncation_bias` is that of Taylor's expansion, and a fleet's workers do better: they smooth it, or give
+# steep rows less weight. So the model's third-derivative ratio is capped here. Without the cap, half of all
+# Poisson fleets whose workers arrive in the order of a column are called unreliable, though they are right
+# (tests/methods/test_waves.py). A lower cap would miss more that are wrong.
 LARGEST_RATIO = 0.5
 
 
@@ -46,8 +51,8 @@ class WaveQuadratic:
     gradients: Floats  # (groups, d)
     curvatures: Floats  # (groups, d, d)
 
-    # The variance of an entry of one worker's gradient, in coordinates where its curvature is the identity.
-    # This is the value that the wave's plan expected.
+    # The variance of an entry of one worker's gradient, in coordinates where its curvature is the identity,
+    # as the wave's plan expected it. A single row's is `mean_rows` times this.
     dispersion: float
     gradient_noise: Floats  # (d, d) the covariance that the uplink added to the summed gradient
     curvature_variance: float  # of an entry of one worker's curvature, in those same coordinates
@@ -74,11 +79,12 @@ class Weighting:
     """(waves,) each. The errors are those of the text above."""
 
     weights: Floats  # the largest is 1
-    variances: Floats
-    biases: Floats
+    unrelated: Floats  # noise² + N·damping², which is unrelated from one wave to the next
+    truncation: Floats
 
 
 def weigh(plan: Plan, waves: Sequence[WaveQuadratic], answer: Floats, dispersion: float) -> Weighting:
+    """`dispersion` is one worker's, as in `WaveQuadratic`, but the best estimate for the whole fleet."""
     workers = np.array([wave.workers for wave in waves])
     own_curvatures = np.array([wave.curvature for wave in waves]) / workers[:, None, None]
     # The largest waves came last, from the best centres, so they count more than their share here.
@@ -92,13 +98,13 @@ def weigh(plan: Plan, waves: Sequence[WaveQuadratic], answer: Floats, dispersion
         np.abs((moves @ curvature * moves).sum(axis=1)),
     )
 
-    # An overstated curvature errs along the move, and so in 1 of d directions, but at all N workers alike.
-    curvature_errors = [w.curvature_variance + w.workers * w.curvature_excess**2 / plan.d for w in waves]
-    variances = squared_moves * curvature_errors / dispersion
+    noise_squared = squared_moves * [wave.curvature_variance for wave in waves] / dispersion
+    # A raised curvature errs only along the move, which is 1 of d directions.
+    damping_squared = squared_moves * [wave.curvature_excess**2 / plan.d for wave in waves] / dispersion
 
     intercept = intercept_direction(plan)
     row_curvature = max(abs(intercept @ curvature @ intercept), 1e-12)  # in eta
-    biases = np.asarray(
+    truncation = np.asarray(
         truncation_bias(
             plan,
             degree=2,
@@ -109,20 +115,26 @@ def weigh(plan: Plan, waves: Sequence[WaveQuadratic], answer: Floats, dispersion
             slope_variance=row_curvature * dispersion * plan.study.mean_rows,
         )
     )
-    weights = 1 / (1 + variances + workers * biases**2)
-    return Weighting(weights=weights / max(weights.max(), 1e-300), variances=variances, biases=biases)
+    unrelated = noise_squared + workers * damping_squared
+    weights = 1 / (1 + unrelated + workers * truncation**2)
+    return Weighting(weights=weights / max(weights.max(), 1e-300), unrelated=unrelated, truncation=truncation)
 
 
 def distance_from_pooled(
     waves: Sequence[WaveQuadratic], weighting: Weighting, inverse_curvature: Floats
 ) -> float:
-    """The root of the mean square above, over all waves: the expected distance in standard errors."""
+    """The expected distance from the pooled fit, in its standard errors. Its square has three parts:
+
+    what was left out    Σ N·(1 − a)² / Σ N·a
+    unrelated errors     Σ N · Σ N·a²·unrelated / (Σ N·a)²
+    truncation           Σ N · (Σ N·a·truncation / Σ N·a)²,  which adds up over waves before it is squared
+    """
     weights, workers = weighting.weights, np.array([wave.workers for wave in waves])
-    shares = workers / workers.sum()
-    # A small wave may hold the only rows that inform a term, so what is left out is measured by its
-    # curvature.
+    shares = workers * weights / (workers @ weights)  # of the estimate
+    # A small wave may hold the only rows that inform a term, so in the first part a wave's N is its
+    # curvature, and the ratio is averaged over directions.
     left_out = np.tensordot((1 - weights) ** 2, [wave.curvature for wave in waves], 1)
-    left_out_share = max(np.sum(inverse_curvature * left_out) / len(left_out), 0)
-    variance = shares @ (weights**2 * weighting.variances) / (shares @ weights) ** 2
-    squared_bias = workers.sum() * (shares @ (weights * weighting.biases)) ** 2
-    return float(np.sqrt(left_out_share + variance + squared_bias))
+    of_left_out = max(np.sum(inverse_curvature * left_out) / len(left_out), 0)
+    of_unrelated = workers.sum() * (shares**2 @ (weighting.unrelated / workers))
+    of_truncation = workers.sum() * (shares @ weighting.truncation) ** 2
+    return float(np.sqrt(of_left_out + of_unrelated + of_truncation))

@@ -27,6 +27,8 @@ CUBIC_FROM_VALUES = np.linalg.inv(np.vander(CUBIC_NODES, increasing=True))
 class Loss(Model):
     """A convex function of one row's linear predictor `eta`, given its label `y`."""
 
+    additive = True
+
     @abstractmethod
     def value(self, eta: Floats, y: Floats) -> Floats: ...
 

@@ -26,6 +26,8 @@ class Model(ABC):
 
     # The columns that it reads beside the design matrix. These are the keys of `Batch.columns`.
     roles: ClassVar[tuple[str, ...]] = ("response", "offset")
+    # Whether the loss is a sum over rows, so that a worker's rows may be split up or pooled with another's.
+    additive: ClassVar[bool] = False
     # Whether eta is in the response's units, as under an identity link. Both are then divided by the
     # response's spread, and the size of the residuals is unknown. Otherwise it follows from the mean.
     scaled: ClassVar[bool] = False
@@ -42,7 +44,10 @@ class Model(ABC):
 
     @abstractmethod
     def objective(self, batch: Batch) -> Objective:
-        """The loss of each worker of a batch, whose rows are in standardised coordinates."""
+        """The loss of each worker of a batch, whose rows are standardised.
+
+        Then eta is `batch.x`·φ + `batch.columns["offset"]`. That offset is there even if the study has none.
+        """
 
     @abstractmethod
     def mean(self, eta: Floats) -> Floats:
@@ -61,7 +66,7 @@ class Model(ABC):
         return 1.0
 
     def parameters(self, terms: list[str]) -> list[str]:
-        """The names of the coefficients, given those of the design matrix's columns."""
+        """The names of the coefficients, one for each column of the design matrix."""
         return terms
 
     def bad_labels(self, y: Floats) -> str | None:

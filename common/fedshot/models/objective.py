@@ -18,12 +18,16 @@ class Expansion:
 
         Σ slope·(direction·u) + curvature·(direction·u)²/2
 
-    The sum has a part for each row.
+    For a loss that adds over rows, each part is a row, and its direction is that row's z. Any other loss may
+    choose its parts freely, as long as three things hold: the parts' scores add up to the gradient, they are
+    independent enough to serve as the meat of a sandwich, and `curvature_factor` gives the curvature. It can
+    list its score residuals with slope 1 and curvature 0, and then a factor's rows with slope 0 and curvature
+    1.
     """
 
-    directions: Floats  # (k, n, d)
-    slopes: Floats  # (k, n)
-    curvatures: Floats  # (k, n), none negative
+    directions: Floats  # (k, parts, d)
+    slopes: Floats  # (k, parts)
+    curvatures: Floats  # (k, parts), none negative
 
     @property
     def gradient(self) -> Floats:
@@ -32,16 +36,16 @@ class Expansion:
 
     @property
     def scores(self) -> Floats:
-        """(k, n, d) each row's part of the gradient."""
+        """(k, parts, d) each one's share of the gradient."""
         return self.directions * self.slopes[..., None]
 
     def curvature_factor(self, weight: float = 1.0) -> Floats:
-        """(k, n, d) a matrix A for which AᵀA is the curvature, times the weight."""
+        """(k, parts, d) a matrix A for which AᵀA is the curvature, times the weight."""
         return np.asarray(self.directions * np.sqrt(self.curvatures * weight)[..., None])
 
     @property
     def working_residuals(self) -> Floats:
-        """(k, n) b such that the expansion is ‖A·u − b‖²/2, plus a constant. No curvature may be zero."""
+        """(k, parts) b such that the expansion is ‖A·u − b‖²/2, plus a constant. No curvature may be zero."""
         return np.asarray(-self.slopes / np.sqrt(self.curvatures))
 
 
@@ -50,7 +54,7 @@ class Smoothing:
     """Asks for an expansion that holds around the final answer, when the centre is only a rough guess."""
 
     centre_variance: float  # of each coordinate of the centre, about the final answer
-    dispersion: float  # a row's variance of the slope, over its curvature
+    dispersion: float  # one row's variance of the slope, over its curvature
     curvature_damping: float  # from 0 to 1: how far to raise the curvature, so that no step overshoots
 
 
@@ -84,23 +88,28 @@ class Objective(Function):
     def select(self, workers: Ints) -> "Objective": ...
 
     @abstractmethod
-    def subset(self, rows: Ints | slice) -> "Objective":
-        """The loss of only some rows: (k, count) of them for each worker, or one slice for all."""
-
-    @abstractmethod
-    def gradient(self, points: Floats) -> Floats:
-        """(k, d)."""
-
-    @abstractmethod
-    def gradients_at(self, points: Floats) -> Floats:
-        """(k, count, d) every worker's gradient at each of (count, d) points."""
-
-    @abstractmethod
     def expand(
         self, centres: Floats, basis: Floats | None = None, smoothing: Smoothing | None = None
     ) -> Expansion:
-        """Taylor's, unless it is smoothed. With a (d, d) basis, it is in u, where φ = centre + basis·u."""
+        """Of the summed loss, which is n times the mean. It is Taylor's, unless the model can smooth it.
 
-    @abstractmethod
+        With a (d, d) basis, it is in u, where φ = centre + basis·u.
+        """
+
+    # Only a model that is `additive` is asked for the rest.
+
+    def gradient(self, points: Floats) -> Floats:
+        """(k, d), without the cost of the other `derivatives`."""
+        raise NotImplementedError
+
+    def gradients_at(self, points: Floats) -> Floats:
+        """(k, count, d) every worker's gradient at each of (count, d) points."""
+        raise NotImplementedError
+
+    def subset(self, rows: Ints | slice) -> "Objective":
+        """The loss of only some rows: (k, count) of them for each worker, or one slice for all."""
+        raise NotImplementedError
+
     def cubic_slopes(self, centres: Floats) -> Floats:
         """(4, k, n) two orders more than `expand`: each slope as a cubic in direction·u, constant first."""
+        raise NotImplementedError

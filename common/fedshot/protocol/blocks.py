@@ -36,9 +36,9 @@ class Real:
     """Real numbers, which arrive without bias but with noise."""
 
     name: str
-    key: (
-        str  # of the plan's settings, under which the uplink describes the block's code; blocks may share one
-    )
+    # Where in the plan's settings the uplink describes this block's code. Blocks may share a key. The
+    # protocol fixes the existing ones, such as "channel", and they mean nothing more.
+    key: str
     stream: int = BASE_STREAM  # of public noise, for the uplink's own use
     fewest_bits: int  # below which rounding leaves nothing of use
     most_bits: int | None = None
@@ -67,7 +67,9 @@ class Gram(Real):
 
     columns: int
     d: int  # the first d columns; only rows of AᵀA among them are needed
-    sketchable: bool  # whether a random, unbiased sketch of lower rank will do in a small budget
+    # Whether the uplink may save bits with a random, unbiased sketch of lower rank. Even if not, it has no
+    # other way to carry a worker that has more rows than the study declares.
+    sketchable: bool
 
 
 Block = Integer | Vector | RowSum | Gram

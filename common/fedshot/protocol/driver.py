@@ -23,8 +23,7 @@ from fedshot.protocol.tally import Tally
 from fedshot.system.pool import HERE, Pool
 from fedshot.system.progress import Advance, ignore_progress
 
-# The most of one task: numbers in its workers' rows, bytes in their payloads, and workers asked for their
-# turn.
+# The most of one task: numbers in its rows, bytes in its payloads, and workers asked for their turn.
 TASK_VALUES, TASK_BYTES, TASK_WORKERS = 1 << 23, 1 << 25, 1 << 21
 
 

@@ -59,13 +59,12 @@ class Solution:
     curvature_floor: float = 0.0  # an eigenvalue up to this may be noise alone
     scores: GroupScores | RowScores | None  # None if the signals determine no curvature at all
 
-    # (d, d) the covariance that the method adds to the gradient. None if it cannot be told from sampling
-    # error.
+    # (d, d) the covariance that the method adds to the gradient, or None if that is not known.
     added_noise: Floats | None
     # (d, d) the mean square of an error in the point that was measured, and that the scores do not show.
-    measured_bias: Floats | float = 0.0
-    # How far approximations may have left the point from the pooled fit, in standard errors.
-    expected_bias: float = 0.0
+    extra_covariance: Floats | float = 0.0
+    # How far approximations may have left the point from the pooled fit, in standard errors. It is a guess.
+    approximation_error: float = 0.0
     rough_errors: bool = False  # the curvature or the scores were measured away from the point
     clipping: Clipping = Clipping()
 

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 from msgspec import Struct
 
@@ -26,6 +26,9 @@ class Choices(NamedTuple):
 
 class Statistic(ABC):
     """Built from a plan, and never changed. Plans come from the network, so a bad one raises ValueError."""
+
+    # False if it asks only for an objective's `derivatives` and `expand`, as any model can give them.
+    needs_additive_loss: ClassVar[bool] = True
 
     settings: Struct
     blocks: Sequence[Block]

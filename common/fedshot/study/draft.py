@@ -34,7 +34,7 @@ def draft(source: Source, formula: str, keys: dict[str, Any]) -> tuple[Study, Us
         {key: value for key, value in keys.items() if not key.startswith(("columns", "max_rows"))}
     )
     parsed = parse_formula(given.formula, given.offset)
-    variables = [parsed.response, *parsed.predictors, *filter(None, [parsed.offset])]
+    variables = list(dict.fromkeys([parsed.response, *parsed.predictors, *parsed.roles.values()]))
     grouping = [] if given.worker_column is None else [given.worker_column]
 
     categories = [v for v in variables if v.category or v.equals is not None]

@@ -31,8 +31,7 @@ def expand_formula(study: Study) -> ExpandedFormula:
     formula = parse_formula(study.formula, study.offset)
     categories = {variable for variable in formula.predictors if _is_category(study, variable)}
 
-    # statsmodels puts products with the same numeric variables together. Only those can span the same
-    # columns.
+    # statsmodels puts products with the same numeric variables together. Only those can overlap.
     by_numbers: dict[frozenset[Variable], list[Product]] = {frozenset(): []}
     for variables in formula.terms:
         by_numbers.setdefault(frozenset(variables) - categories, []).append(variables)
@@ -54,8 +53,8 @@ def expand_formula(study: Study) -> ExpandedFormula:
     for name, count in Counter(term.name for term in terms).items():
         if count > 1:
             raise InputError(f"{count} coefficients would be called {name!r}; rename the column")
-    offset = _factor(study, formula.offset) if formula.offset else None
-    return ExpandedFormula(_factor(study, formula.response), tuple(terms), offset)
+    roles = {role: _factor(study, variable) for role, variable in formula.roles.items()}
+    return ExpandedFormula(terms=tuple(terms), **roles)
 
 
 @lru_cache(maxsize=256)

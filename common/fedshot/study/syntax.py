@@ -45,6 +45,11 @@ class ParsedFormula:
     offset: Variable | None
 
     @property
+    def roles(self) -> dict[str, Variable]:
+        """The variables outside the design matrix, by the names in `Model.roles`."""
+        return {"response": self.response} | ({"offset": self.offset} if self.offset else {})
+
+    @property
     def predictors(self) -> list[Variable]:
         return list(dict.fromkeys(variable for term in self.terms for variable in term))
 

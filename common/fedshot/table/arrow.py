@@ -62,9 +62,8 @@ def read_frame(name: str, frame: Any, wanted: list[str], as_text: Collection[str
     for column, position in find_columns(name, [str(title) for title in header], wanted).items():
         cells = frame[header[position]]
         is_pandas = hasattr(cells, "iloc")
-        if (
-            is_pandas and cells.dtype == "category"
-        ):  # its levels may be intervals, which Arrow would take apart
+        # Its levels may be intervals, which Arrow would take apart.
+        if is_pandas and cells.dtype == "category":
             cells = cells.cat.rename_categories(str)
         try:
             streams = hasattr(cells, "__arrow_c_stream__") and not is_pandas

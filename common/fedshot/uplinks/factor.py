@@ -65,11 +65,9 @@ class FactorNoise:
 
     def of_product(self, vector: Floats) -> Floats:
         square = max(float(vector @ self.total @ vector), 0)
-        covariance = self.row_variances @ vector**2 * self.total  # of Σ Rᵀ(Δ·vector)
-        covariance += (square + self.bias @ vector**2) * np.diag(
-            self.row_variances
-        )  # of Σ Δᵀ((R + Δ)·vector)
-        return np.asarray(covariance)
+        through_rounding = self.row_variances @ vector**2 * self.total  # Σ Rᵀ·(Δ·vector)
+        through_residuals = (square + self.bias @ vector**2) * self.row_variances  # Σ Δᵀ·((R + Δ)·vector)
+        return np.asarray(through_rounding + np.diag(through_residuals))
 
 
 class FactorCarrier(Carrier):

@@ -16,8 +16,7 @@ from fedshot.protocol.noise import Noise
 from fedshot.study import Positive
 from fedshot.uplinks.randomised_response import replacement_chance
 
-# The share of picks that say whether the vector was clipped, in place of an entry. It costs as much in
-# variance.
+# The share of picks that say whether the vector was clipped, which costs as much in variance.
 CLIPPING_CHANCE = 0.03
 USUAL_SQUARE = 0.08  # of an entry over its bound, since statistics set that about 3.5 typical sizes out
 MOST_PICKS, MOST_LEVELS = 16, 64

@@ -4,14 +4,26 @@ Each worker votes for the grid point s nearest to its own fit, and measures its 
 points of a tree of grids around s. The aggregator rebuilds the fleet's gradient field, and finds where it is
 zero.
 
+A grid point that gets a vote is a candidate, and the winner is s*. Each has a cube around it, and a tree of
+ever finer grids in that cube. A point p of the tree is a node, and its level is its depth. A sub-signal is a
+node and a vector Δ: the worker's gradient at p less that at p's parent, or at the root the gradient itself.
+
 In the paper's order, the files are:
 
-    tree          the grid of the vote, and the tree of points p around a vote
-    constants     [analyst] their sizes, from m, n, d and B
-    sub_signals   [worker] the vote s, and each sub-signal (p, Δ)
-    evidence      [aggregator] the sums at each node
-    steps         [aggregator] the vote, redundancy elimination and reconstruction
-    refine        [aggregator] our addition: the root between the grid points, with its standard errors
+    tree            the grid of the vote, and the tree
+    constants       [analyst] their sizes, from m, n, d and B
+    sub_signals     [worker] the vote, and each sub-signal
+    evidence        [aggregator] the sums at each node
+    steps           [aggregator] the vote, redundancy elimination and reconstruction
+
+Then comes our addition, which finds the root between the grid points:
+
+    refine          which fits are made, and which is kept
+    field_basis     the functions that are fitted
+    field_fit       one fit, by weighted least squares
+    field_errors    its standard errors, and how well it fits
+
+`caveats` says when the vote or the tree has failed, and `details` shows the working.
 
 docs/mre-c.md lists each departure from the paper.
 """
@@ -107,7 +119,7 @@ class MreC(Statistic):
             curvature=refined.curvature * rows,
             curvature_floor=refined.curvature_floor * rows,
             scores=GroupScores(refined.scores * rows),
-            measured_bias=bias,
+            extra_covariance=bias,
             # At a kink, the bias that is left is only guessed.
             rough_errors=not plan.model.smooth or not plan.study.refine or refined.is_mostly_bias,
         )

@@ -59,14 +59,14 @@ def _pull(evidence: Evidence, refined: Refined, absent: Bools) -> float:
     # Each candidate's curvature as a multiple of the fleet's: workers with more rows have more. A step halves
     # with each level, so 4^level makes every sub-signal count alike.
     weights = ~is_root * nodes.counts * 4.0**nodes.levels
-    observed = np.bincount(nodes.candidates, weights * (nodes.means * nodes.steps).sum(axis=1), count)
+    observed = np.bincount(nodes.cubes, weights * (nodes.means * nodes.steps).sum(axis=1), count)
     expected = np.bincount(
-        nodes.candidates, weights * (nodes.steps @ refined.curvature * nodes.steps).sum(axis=1), count
+        nodes.cubes, weights * (nodes.steps @ refined.curvature * nodes.steps).sum(axis=1), count
     )
     multiples = np.divide(observed, expected, out=np.ones(count), where=expected > 0)
 
     gradients = multiples[:, None] * (refined.point - candidates.points) @ refined.curvature
-    gradients[nodes.candidates[is_root]] += nodes.means[is_root]
+    gradients[nodes.cubes[is_root]] += nodes.means[is_root]
     pull = candidates.voters[absent] @ gradients[absent] / candidates.voters.sum()
     move = np.linalg.pinv(refined.curvature) @ pull
     return float((np.abs(move) / (np.linalg.norm(refined.errors, axis=0) + 1e-100)).max())

@@ -28,11 +28,10 @@ QUADRATIC_LEAF_BITS = 8  # the refinement fits such a loss exactly, so a finer t
 # less noise in Δ, but more workers whose cube misses the answer.
 VOTE_SPREADS = 3
 # A deeper tree has less bias at a kink, and more noise everywhere. A leaf needs so many sub-signals, and rows
-# behind them, and must be wider than so many times the pooled fit's error, which is about 1/√(m·n) of the
-# cube.
+# behind them, and must be wider than so many times the pooled fit's error, 1/√(m·n) of the cube.
 LEAF_SUB_SIGNALS, LEAF_ROWS, LEAF_ERRORS = 3, 50, 80**0.5
 MOST_USEFUL_ROWS = 64  # of a worker; beyond them a vote shrinks the cube, and the error with it
-# Of lone sub-signals, the share at level 0. It sets the field's level, and the others its shape.
+# Of lone sub-signals, the share at the root. Those set the field's constant term, and the rest its shape.
 ROOT_SHARE = 0.4
 DECAY = 0.6  # of the chance of each further level, where m is unknown
 
@@ -153,9 +152,8 @@ def _practical(draft: Plan) -> Shape:
 def _fills(draft: Plan, m: int, *, below_root: float, depth: int) -> bool:
     """The two conditions of the paper's δ = max((mB)^(-1/d), m^(-1/2)), which is the size of a leaf."""
     n, per_leaf = draft.study.mean_rows, m * below_root / 2 ** (draft.d * depth)
-    if (
-        depth <= 2
-    ):  # the refinement needs two levels to see the curvature change, and few signals at each node
+    # The refinement needs two levels to see the curvature change, and few signals at each node.
+    if depth <= 2:
         return bool(per_leaf >= min(depth**2, LEAF_SUB_SIGNALS))
     pooled_error = (m * min(n, MOST_USEFUL_ROWS)) ** -0.5
     # On a line, each level is sampled so densely that a leaf may be as fine as the error itself.
@@ -178,8 +176,8 @@ def _grid(*, spacing: float, d: int, bits: int) -> int:
 
 
 def _bits_for(draft: Plan, *, sub_signals: int, depth: int) -> int:
-    """Many narrow sub-signals beat a few wide ones. But k of them have 1/√k of the noise, so each needs
-    half of log₂ k more bits for rounding to stay below it.
+    """Many narrow sub-signals beat a few wide ones. But their mean has less noise, so each needs half a
+    bit more for each doubling of their number, for rounding to stay below it.
     """
     width = ENTRY_BITS + int(math.log2(sub_signals) / 2)
     if draft.model.quadratic:  # an exact fit to many rows has little other noise

@@ -26,7 +26,7 @@ class GradientField:
 
 
 def gradient_field_of(plan: Plan, nodes: Nodes, field: Floats, winner: int) -> GradientField:
-    known = (nodes.candidates == winner) & ~np.isnan(field[:, 0])
+    known = (nodes.cubes == winner) & ~np.isnan(field[:, 0])
     return GradientField(
         levels=nodes.levels[known],
         points=plan.coordinates.coefficients(nodes.points[known]),
@@ -70,7 +70,7 @@ def _leading(plan: Plan, candidates: Candidates) -> list[dict[str, Any]]:
 
 
 def _level(plan: Plan, nodes: Nodes, winner: int, level: int) -> dict[str, int]:
-    counts = nodes.counts[(nodes.candidates == winner) & (nodes.levels == level)]
+    counts = nodes.counts[(nodes.cubes == winner) & (nodes.levels == level)]
     return {
         "level": level,
         "nodes": 2 ** (plan.d * level),

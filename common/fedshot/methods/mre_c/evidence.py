@@ -40,8 +40,8 @@ class Evidence:
 
     # For standard errors:
     ballots: ByGroup
-    sub_signals: ByGroup
-    deltas: Floats  # (rows of `sub_signals`, d) sums of Δ
+    at_nodes: ByGroup
+    deltas: Floats  # (rows of `at_nodes`, d) sums of Δ
 
 
 def tally_sub_signals(sub_signals: SubSignals, received: Received, public: Noise) -> Tally:
@@ -88,7 +88,7 @@ def read_evidence(sub_signals: SubSignals, tally: Tally) -> Evidence:
     counts = add_by(parts.owners, parts.counts, len(cells))
 
     nodes = Nodes(
-        candidates=np.searchsorted(_votes(tree, ballot_cells), votes),
+        cubes=np.searchsorted(_votes(tree, ballot_cells), votes),
         levels=levels,
         parents=np.where(cells[parents] == parent_cells, parents, -1),
         points=points,
@@ -103,7 +103,7 @@ def read_evidence(sub_signals: SubSignals, tally: Tally) -> Evidence:
         siblings=parent_cells,
         clipped=float(tally["clipped"].sum()),
         ballots=ballots,
-        sub_signals=parts,
+        at_nodes=parts,
         deltas=deltas,
     )
 

@@ -2,7 +2,8 @@
 
 The coefficients are linear in the nodes' means, and each mean is a sum over groups of workers. So each group
 has its own part in the coefficients' error, and groups are independent. The scatter of those parts gives
-standard errors that are clustered by worker, and that include rounding.
+standard errors that are clustered by worker, and that include rounding. They take the window and the bumps as
+given, though the same signals chose them.
 """
 
 from typing import TYPE_CHECKING, NamedTuple
@@ -26,7 +27,7 @@ class FieldErrors(NamedTuple):
 def field_errors(evidence: Evidence, fit: FieldFit) -> FieldErrors:
     from scipy.sparse import csr_array  # workers never get here
 
-    ballots, parts, voters = evidence.ballots, evidence.sub_signals, evidence.candidates.voters
+    ballots, parts, voters = evidence.ballots, evidence.at_nodes, evidence.candidates.voters
     shape = (len(evidence.nodes.counts), ballots.groups.max() + 1)
     starts = np.searchsorted(parts.owners, np.arange(shape[0] + 1))
     # For each axis, (nodes, groups): each group's part in the error of each node's mean.
@@ -38,6 +39,7 @@ def field_errors(evidence: Evidence, fit: FieldFit) -> FieldErrors:
     # The share of the fleet that votes for each candidate is random too.
     errors += csr_array((ballots.counts, (ballots.groups, ballots.owners))) / voters.sum() @ fit.departures
     # Residuals are too small by what was fitted to them: a quadratic for each candidate after the first.
+    # With very many candidates their prior limits that loss, here taken as half the workers.
     fitted = (len(voters) - 1) * fit.basis.functions_up_to(2)
     shortfall = voters.sum() / max(voters.sum() - fitted, voters.sum() / 2)
     return FieldErrors((errors - errors.mean(axis=0)) * shortfall**0.5, misfit)
@@ -47,7 +49,7 @@ def _noise(evidence: Evidence, fit: FieldFit) -> Floats:
     """For each group at each node. It is measured about the fit where there is one, since a node may hold a
     single sub-signal.
     """
-    nodes, parts, is_link = evidence.nodes, evidence.sub_signals, fit.observations.is_link
+    nodes, parts, is_link = evidence.nodes, evidence.at_nodes, fit.observations.is_link
     expected = nodes.means.copy()
     expected[fit.observations.nodes[is_link]] -= fit.residuals[is_link]
     deviations = evidence.deltas - parts.counts[:, None] * expected.take(parts.owners, axis=0)
@@ -68,7 +70,10 @@ def _influence_of_means(nodes: Nodes, fit: FieldFit) -> Floats:
 
 
 def _misfit(nodes: Nodes, fit: FieldFit, noise: list["csr_array"], errors: Floats) -> float:
-    """A chi-squared test on the links' residuals, as a z-score."""
+    """A chi-squared test on the links' residuals, as a z-score.
+
+    The d entries of a residual come from the same workers, so they count as one degree of freedom.
+    """
     is_link = fit.observations.is_link
     links, design, weights = (
         fit.observations.nodes[is_link],
@@ -83,8 +88,7 @@ def _misfit(nodes: Nodes, fit: FieldFit, noise: list["csr_array"], errors: Float
     shared = (np.stack([(table @ errors)[links] for table in noise], axis=1) * design).sum(axis=(1, 2))
     variances = of_noise + of_fit - 2 * shared
 
-    # The test is made down to each level in turn: coarse levels have least noise, and the leaves would drown
-    # them.
+    # The test goes down to each level in turn, since the leaves' noise would drown the coarse levels.
     levels, squares = nodes.levels[links], (fit.residuals[is_link] ** 2).sum(axis=1)
     excess = np.bincount(levels, weights * (squares - variances)).cumsum()
     spreads = np.sqrt(2 * np.bincount(levels, (weights * variances) ** 2).cumsum())

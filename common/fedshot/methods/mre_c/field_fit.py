@@ -5,7 +5,17 @@ With f = Σ coefficientⱼ·functionⱼ from `field_basis`, each node p in the w
     a link, whose parent is in the window too:      mean Δ                  ≈  ∇f(p) − ∇f(parent)
     an anchor, which is the root or at the border:  reconstructed gradient  ≈  ∇f(p)
 
-Links give the shape of the field. Anchors give its level, and assume nothing of the loss outside the window.
+Links give the shape of the gradient field. Anchors give its constant term, and assume nothing of the loss
+outside the window.
+
+Real workers differ, and those who vote alike are no fair sample of the fleet. So the voters of each candidate
+c have the loss f + departure_c, where the departure is a quadratic of their own: a random effect. With X for
+the design, the coefficients β and the departures δ minimise
+
+    Σ weight·‖observation − X·(β + δ_c)‖²  +  βᵀ·prior·β  +  Σ δ_cᵀ·departure prior·δ_c
+
+A weight is one over the observation's variance, times 1/(1 + taper·distance²)², where the distance is from
+the window's centre, in radii. The whole fleet's loss is then β + Σ share of the votes·δ_c.
 """
 
 from dataclasses import dataclass
@@ -26,8 +36,8 @@ from fedshot.models.quadratic import NEGLIGIBLE, Quadratic
 HIGH_DEGREE_PRIOR, BUMP_PRIOR = 0.01, 20.0
 # A prior, in workers, that draws a candidate's own quadratic to the common fit.
 DEPARTURE_PRIOR = 0.1
-# Anchors must set the field's level and not its shape. They share their ancestors' noise, and where workers
-# differ, each candidate's gradient is near zero at its own centre. Any small weight does this.
+# Anchors must set the field's constant term and not its shape. They share their ancestors' noise, and where
+# workers differ, each candidate's gradient is near zero at its own centre. Any small weight does this.
 ANCHOR_WEIGHT = 1e-3
 
 
@@ -57,7 +67,7 @@ def fit_window(evidence: Evidence, field: Floats, basis: FieldBasis, taper: floa
     if observations is None:
         return None
     design, voters = observations.design, evidence.candidates.voters
-    owners, shares = evidence.nodes.candidates[observations.nodes], voters / voters.sum()
+    owners, shares = evidence.nodes.cubes[observations.nodes], voters / voters.sum()
     weighted: Floats = design * observations.weights[:, None, None]
     departure_influence = None
     if len(voters) > 1:
@@ -73,17 +83,17 @@ def fit_window(evidence: Evidence, field: Floats, basis: FieldBasis, taper: floa
 
     departures = np.zeros((len(voters), len(coefficients)))
     if departure_influence is not None:
-        # Each candidate's departure is fitted to its own residuals. Their mean by head count joins the common
-        # fit.
-        quadratic = np.s_[..., : basis.functions_up_to(2)]
-        departures[quadratic] = add_by(
-            owners, (residuals[..., None] * departure_influence).sum(axis=1), len(voters)
-        )
+        # δ_c = Σ residuals·departure influence, over the candidate's own observations.
+        up_to_squares = np.s_[..., : basis.functions_up_to(2)]
+        parts = (residuals[..., None] * departure_influence).sum(axis=1)
+        departures[up_to_squares] = add_by(owners, parts, len(voters))
         residuals -= (design @ departures[owners, :, None])[..., 0]
         coefficients += shares @ departures
         departures -= shares @ departures
+        # The mean departure is Σ (value − X·β)·on_mean. So a value moves it directly, and again through β.
         on_mean = departure_influence * shares[owners, None, None]
-        influence[quadratic] += on_mean - influence @ _sum_of_products(design, on_mean)
+        through_common_fit = influence @ _sum_of_products(design, on_mean)
+        influence[up_to_squares] += on_mean - through_common_fit
 
     return FieldFit(
         basis=basis,
@@ -128,23 +138,21 @@ def _observe(evidence: Evidence, field: Floats, basis: FieldBasis, taper: float)
 def _prior(evidence: Evidence, observations: Observations, basis: FieldBasis) -> Floats:
     """(functions,) the precision of each coefficient's prior. The quadratic part has none."""
     nodes, links = evidence.nodes, observations.nodes[observations.is_link]
-    # A link observes a curvature times its step, so it informs a coefficient by its weight times the step
-    # squared.
+    # A link observes a curvature times its step, so its information is its weight times the step squared.
     information = observations.weights[observations.is_link] @ nodes.steps[links, 0] ** 2
-    sub_signals = np.zeros(observations.design.shape[2])
-    sub_signals[basis.functions_up_to(2) :] = HIGH_DEGREE_PRIOR
-    sub_signals[basis.functions_up_to(basis.degree) :] = BUMP_PRIOR
-    return np.asarray(sub_signals * information / nodes.counts[links].sum())
+    worth = np.zeros(observations.design.shape[2])
+    worth[basis.functions_up_to(2) :] = HIGH_DEGREE_PRIOR
+    worth[basis.functions_up_to(basis.degree) :] = BUMP_PRIOR
+    return np.asarray(worth * information / nodes.counts[links].sum())
 
 
 def _set_departures_aside(
     design: Floats, weighted: Floats, owners: Ints, basis: FieldBasis, workers: float
 ) -> tuple[Floats, Floats]:
-    """Gives each candidate's voters a quadratic of their own, on top of the common fit: a random effect.
+    """Eliminates the departures from the normal equations (Frisch and Waugh).
 
-    Real workers differ, and those who vote alike are no fair sample of the fleet. Returns each observation's
-    influence on its candidate's quadratic, and the weighted design without what those quadratics can explain,
-    so that the common fit does not chase it (Frisch and Waugh).
+    Returns each observation's influence on its candidate's departure, and the weighted design without what
+    the departures can explain. Least squares with the latter gives β.
     """
     size = basis.functions_up_to(2)
     prior = _sum_of_products(weighted[..., :size], design[..., :size]) * DEPARTURE_PRIOR / workers

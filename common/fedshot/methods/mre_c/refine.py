@@ -6,9 +6,11 @@ anywhere.
 
 A quadratic loss has a linear gradient, so one fit is exact. For any other loss:
 
-1. Fit a polynomial loss over a window around s*, and centre the window on its minimum.
-2. Add a Gaussian bump at that minimum and fit again; then one of half the width, and so on, one for each
-   level of the tree. A polynomial alone would smooth a kink away, and stay biased however large the fleet.
+1. Fit a polynomial loss over a window: a box around s*, twice as wide as its cube. Nodes near the middle
+   count most. After this fit and every later one, the window moves to the minimum that it found.
+2. Fit the polynomial again there. Then add a Gaussian bump and fit again; then one of half the width, and so
+   on, one for each level after the first. A polynomial alone would smooth a kink away, and stay biased
+   however large the fleet.
 3. Keep the finest fit whose curvature stands clear of its noise.
 4. If that still misses the means by more than their noise, halve the window and go back to 1.
 
@@ -31,7 +33,7 @@ from fedshot.methods.mre_c.tree import Tree
 # steeper taper follows the loss near its root more closely, from fewer sub-signals.
 LOWEST_DEGREE, HIGHEST_DEGREE = 4, 7  # between these, one more than the levels in the window
 WIDEST_BUMP = 0.2  # of the window's radius
-STEEPEST_TAPER = 32.0  # up to this, the taper doubles with each level
+STEEPEST_TAPER = 32.0  # how fast weights fall off the middle (see `field_fit`); it doubles with each level
 
 POOR_FIT = 8.0  # standard deviations; far out, since squared residuals have heavy tails
 CLEAR_CURVATURE = 3.0  # standard errors
@@ -96,7 +98,8 @@ def _finest_fit(
     taper = min(2.0 ** (levels - 1), STEEPEST_TAPER)
 
     fits: list[FieldFit] = []
-    for bumps in [0, *range(len(widths) + 1)]:  # the first fit only finds the window's centre
+    bump_counts = [0, 0, *range(1, len(widths) + 1)]  # the first fit only centres the window
+    for bumps in bump_counts:
         basis = FieldBasis(centre=centre, radius=radius, degree=degree, bump_widths=widths[:bumps])
         fit = fit_window(evidence, field, basis, taper)
         if fit is None:

@@ -19,7 +19,7 @@ class Candidates:
 class Nodes:
     """The nodes that received a sub-signal, in every candidate's cube, by candidate and then by level."""
 
-    candidates: Ints  # whose cube each is in, as an index into `Candidates`
+    cubes: Ints  # whose cube each is in, as an index into `Candidates`
     levels: Ints
     parents: Ints  # index into these arrays; -1 at level 0, and where the parent received nothing
     points: Floats  # (nodes, d) p
@@ -72,7 +72,7 @@ def smallest_gradient(candidates: Candidates, nodes: Nodes, field: Floats, winne
 
 def filled_levels(nodes: Nodes, field: Floats, candidate: int) -> list[Ints]:
     """The nodes of one cube that have a gradient, level by level, down to the last that is half filled."""
-    known, d = (nodes.candidates == candidate) & ~np.isnan(field[:, 0]), field.shape[1]
+    known, d = (nodes.cubes == candidate) & ~np.isnan(field[:, 0]), field.shape[1]
     levels = []
     for level in range(nodes.levels.max() + 1):
         found = np.flatnonzero(known & (nodes.levels == level))

@@ -61,8 +61,7 @@ class SubSignals:
         def gradient(nodes: Ints) -> Floats:
             points = centres + tree.offsets(nodes)
             own = objective.gradient(points)
-            # The aggregator adds the penalty once for each worker, so one of another weight sends the
-            # difference.
+            # The aggregator adds the penalty once a worker, so one of another weight sends the rest.
             return own if weight == 1 else own + (1 - 1 / weight) * penalty.gradient(points)
 
         measured: dict[str, Ints | Floats] = {"vote": votes}

@@ -117,6 +117,12 @@ def test_an_uplink_that_shows_only_sums_serves_the_statistics_as_they_are(
     assert distance(result, plan, rows) < 0.3
 
 
+def test_mre_c_is_refused_before_any_signal_is_spent_if_the_uplink_shows_only_sums(monkeypatch):
+    monkeypatch.setitem(UPLINKS, ("keep_signals",), SumsOnly)
+    with pytest.raises(InputError, match="reads each signal by itself"):
+        made_up_plan("linear", 2000, 2, method="mre-c", keep_signals=True)
+
+
 def test_an_uplink_sets_the_least_default_budget_and_never_drops_another_key(monkeypatch):
     monkeypatch.setitem(UPLINKS, ("keep_signals",), SumsOnly)
     assert made_up_plan("linear", 2000, 2, method="surrogate", keep_signals=True).bits == 9 * WIDTH
@@ -206,13 +212,17 @@ class PartialLikelihood(Objective):
         _, chances = self._at(centres)
         means = chances @ self.z
         scores = means - self.z + self.z * chances.sum(axis=1)[..., None] - chances.mT @ means
-        factor = np.linalg.cholesky(self.derivatives(centres).curvature * self.rows).mT
+        # Not Cholesky's factor: a site with few rows or a constant column has a singular curvature.
+        sizes, axes = np.linalg.eigh(self.derivatives(centres).curvature * self.rows)
+        factor = np.sqrt(np.maximum(sizes, 0))[..., None] * axes.mT
         directions = np.hstack([scores, factor]) @ (np.eye(self.d) if basis is None else basis)
         is_score = np.tile(np.arange(self.rows + self.d) < self.rows, (self.workers, 1))
         return Expansion(directions, slopes=1.0 * is_score, curvatures=1.0 * ~is_score)
 
 
 class Cox(Model):
+    """For centred covariates. docs/architecture.md lists what a full one also needs."""
+
     def objective(self, batch):
         return PartialLikelihood(batch.x, batch.columns["offset"], batch.columns["response"])
 
@@ -233,6 +243,7 @@ def test_a_model_whose_rows_interact_is_fitted_and_pooled_by_site(monkeypatch, s
     monkeypatch.setitem(FAMILIES, "cox", Cox)
     rng, site = np.random.default_rng(0), np.repeat(np.arange(sites), rows)
     x = rng.normal(size=(len(site), 2))
+    x[site == 0, 1] = 0  # a site's own curvature may be singular
     time = rng.exponential(np.exp(rng.normal(size=sites)[site] - x @ [0.5, -0.3]))
     table = pd.DataFrame({"site": site, "time": time, "a": x[:, 0], "b": x[:, 1]})
     expected = PHReg(time, x, strata=site).fit()

@@ -1,7 +1,7 @@
 """The one verdict. Every method's solution takes the same checks, and is reliable if no finding is fatal.
 
-`reliable` says that the intervals can be trusted. Noise that they include only widens them, so it is
-reported. Bias that they leave out is fatal.
+`reliable` says that the intervals can be trusted. Noise in the gradients only widens them, so it is reported.
+The error of approximating the workers' losses is fatal, since the intervals show at most its random part.
 """
 
 from dataclasses import dataclass

@@ -21,7 +21,7 @@ def widening_of(plan: Plan, solution: Solution, uncertainty: Uncertainty) -> flo
     """The root mean square over coefficients."""
     variances, inverse = plan.coordinates.variances, solution.inverse_curvature
     total = variances(uncertainty.covariance)
-    implied = _dispersion(plan, solution) * variances(inverse)
+    implied = _row_dispersion(plan, solution) * variances(inverse)
     if solution.added_noise is None:
         pooled = np.minimum(implied, total)
     else:
@@ -30,7 +30,7 @@ def widening_of(plan: Plan, solution: Solution, uncertainty: Uncertainty) -> flo
     return float(np.sqrt(np.mean(np.divide(total, pooled, out=np.ones_like(total), where=pooled > 0))))
 
 
-def _dispersion(plan: Plan, solution: Solution) -> float:
+def _row_dispersion(plan: Plan, solution: Solution) -> float:
     """It is 1 for a likelihood. In the response's own units it is 1 − R², since those make its variance 1."""
     if not plan.model.scaled:
         return 1.0

@@ -116,7 +116,7 @@ class WhitenedExpansion(ExpansionAtCentre):
         settings, mean_rows = self.settings, self.plan.study.mean_rows
         smoothing = Smoothing(
             centre_variance=settings.centre_variance,
-            dispersion=settings.spread**2 * mean_rows,
+            row_dispersion=settings.spread**2 * mean_rows,
             curvature_damping=settings.curvature_damping,
         )
         expansion = objective.expand(self.centre, self.whitening, smoothing)
@@ -129,21 +129,20 @@ class WhitenedExpansion(ExpansionAtCentre):
     def quadratic(self, sums: Sums) -> WaveQuadratic:
         plan, spread, noise = self.plan, self.settings.spread, sums.gram_noise["curvature"]
         to_u = np.linalg.inv(self.whitening)
-        weights = rows_by_group(sums, plan.study) / plan.study.mean_rows
+        sizes = rows_by_group(sums, plan.study) / plan.study.mean_rows  # of groups, in typical workers
         # Written over the sums, which are large.
         curvatures = np.matmul(to_u.T @ sums["curvature"], to_u, out=sums["curvature"])
         if plan.study.ridge:
-            curvatures += np.multiply.outer(weights, plan.penalty.curvature)
+            curvatures += np.multiply.outer(sizes, plan.penalty.curvature)
         # Where signals are clipped on purpose, a shrunken curvature only slows the steps.
         clipped = sums.clipped["gradient"] if self.clips_honest_workers else max(sums.clipped.values())
         return WaveQuadratic(
             centre=self.centre,
             workers=sums.workers,
             groups=sums.groups,
-            gradients=spread * sums["gradient"] @ to_u
-            + np.outer(weights, plan.penalty.gradient(self.centre)),
+            gradients=spread * sums["gradient"] @ to_u + np.outer(sizes, plan.penalty.gradient(self.centre)),
             curvatures=curvatures,
-            dispersion=spread**2,
+            worker_dispersion=spread**2,
             gradient_noise=spread**2 * (to_u.T * sums.variances["gradient"]) @ to_u,
             curvature_variance=noise.entry_variance,
             curvature_excess=DAMPED_EXCESS * self.settings.curvature_damping,

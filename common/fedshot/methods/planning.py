@@ -29,9 +29,10 @@ def first_plan(study: Study, formula: ExpandedFormula) -> Plan:
     method = next(method for method in methods_named(name) if method.suits(draft))
     statistic, uplink = method.statistic_class(), uplink_for(study)
     if statistic.needs_additive_loss and not draft.model.additive:
-        raise InputError(
-            f"{name} cannot fit this {study.family} study, since the loss is not a sum over rows"
-        )
+        described = f"{name} in the form {method.form!r}" if method.form else name
+        raise InputError(f"{described} cannot fit {study.family}, whose loss is not a sum over rows")
+    if statistic.needs_each_signal and not uplink.shows_each_signal:
+        raise InputError(f"{name} reads each signal by itself, and this study shows only their sums")
     draft = draft.changed(
         method=name,
         reason=reason,

@@ -149,8 +149,8 @@ class BoundedExpansion(ExpansionAtCentre):
             groups=sums.groups,
             gradients=sums["gradient"] * gradient_units + np.outer(sizes, penalty.gradient(self.centre)),
             curvatures=curvatures + np.multiply.outer(sizes, penalty.curvature),
-            dispersion=gradient_variance
-            / (sums.workers * settings.row_curvature),  # noise outweighs the rest
+            # The privacy noise outweighs the rows' own scatter.
+            worker_dispersion=gradient_variance / (sums.workers * settings.row_curvature),
             gradient_noise=np.diag(sums.variances["gradient"] * gradient_units**2),
             curvature_variance=curvature_variance / (sums.workers * settings.row_curvature**2),
             curvature_floor=noise_floor(self.plan.d, curvature_variance) * self.spreads.max() ** 2,

@@ -22,15 +22,16 @@ from fedshot.protocol.estimator import Wave
 from fedshot.protocol.solution import Clipping, Finding, GroupScores, Solution
 from fedshot.protocol.statistic import Statistic
 from fedshot.protocol.sums import Sums
+from fedshot.protocol.tally import Tally
 from fedshot.protocol.typical import term_steps, z_spreads
 
-REWEIGHTINGS = 2  # the weights and the estimate depend on each other; a third pass changes neither
+REWEIGHTINGS = 2  # the weights and the estimate depend on each other; a third pass gave no measured gain
 # The longest move of the centre, as a root mean square in eta. Beyond it a quadratic says little of the loss.
 LONGEST_STEP = 1.5
-# Curvature is measured at the centres, so standard errors are called approximate where the estimate is this
-# many of them from the pooled fit, or this far in eta from the mean centre. tests/methods/test_real_tables.py
-# checks that no run whose errors are 15% off escapes both.
-ROUGH_DISTANCE, ROUGH_MOVE = 0.25, 0.1
+# Curvature is measured at the centres, and not at the estimate. Past either of these limits, standard errors
+# are called approximate. tests/methods/test_real_tables.py checks that no run that is 15% off escapes both.
+ROUGH_DISTANCE = 0.25  # standard errors, from the pooled fit
+ROUGH_MOVE = 0.1  # in eta, from the mean centre
 
 
 class Estimate(NamedTuple):
@@ -50,7 +51,7 @@ class ExpansionAtCentre(Statistic):
 
     @abstractmethod
     def quadratic(self, sums: Sums) -> WaveQuadratic:
-        """This plan's sums, back in φ."""
+        """This plan's sums, back in φ. It may write over them, so read them afresh for each call."""
 
     @abstractmethod
     def settings_at(self, estimate: Estimate, latest: Sequence[Wave]) -> Struct:
@@ -58,7 +59,7 @@ class ExpansionAtCentre(Statistic):
 
     def recentre(self, waves: Sequence[Wave]) -> Struct:
         quadratics = [_total_quadratic(wave) for wave in waves]
-        dispersion, spreads = quadratics[-1].dispersion, z_spreads(self.plan)
+        dispersion, spreads = quadratics[-1].worker_dispersion, z_spreads(self.plan)
         weights = weigh(self.plan, quadratics, self.centre, dispersion).weights
         gradient, curvature, floor = _weighted_sum(quadratics, weights, self.centre)
 
@@ -75,7 +76,7 @@ class ExpansionAtCentre(Statistic):
 
     def solve(self, waves: Sequence[Wave]) -> Solution:
         plan, quadratics = self.plan, [_statistic(wave).quadratic(wave.sums()) for wave in waves]
-        point, dispersion = self.centre, quadratics[-1].dispersion
+        point, dispersion = self.centre, quadratics[-1].worker_dispersion
         for _ in range(REWEIGHTINGS):
             weighting = weigh(plan, quadratics, point, dispersion)
             gradient, curvature, floor = _weighted_sum(quadratics, weighting.weights, point)
@@ -125,14 +126,14 @@ def _statistic(wave: Wave) -> ExpansionAtCentre:
     return cast(ExpansionAtCentre, wave.estimator.statistic)
 
 
-_TOTALS: WeakKeyDictionary[Wave, WaveQuadratic] = WeakKeyDictionary()
+_TOTALS: WeakKeyDictionary[Tally, WaveQuadratic] = WeakKeyDictionary()
 
 
 def _total_quadratic(wave: Wave) -> WaveQuadratic:
     """Without groups. It is remembered, since every later plan asks for it again."""
-    if wave not in _TOTALS:
-        _TOTALS[wave] = _statistic(wave).quadratic(wave.sums(by_group=False))
-    return _TOTALS[wave]
+    if wave.tally not in _TOTALS:
+        _TOTALS[wave.tally] = _statistic(wave).quadratic(wave.sums(by_group=False))
+    return _TOTALS[wave.tally]
 
 
 def _weighted_sum(

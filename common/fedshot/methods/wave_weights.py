@@ -5,12 +5,16 @@ gradient at the answer, and extrapolates: gradient + curvature·move, where move
 centres are far from the answer, so early waves extrapolate badly. But leaving a wave out loses its share of
 the data.
 
-Take a worker's own sampling error as the unit. Extrapolation adds three errors to its gradient, and all grow
-with the move:
+Take a worker's own sampling error as the unit. Extrapolation adds three errors to its gradient. All grow with
+M = moveᵀ·curvature·move / dispersion, the move's squared length in those same units:
 
-    noise         from the uplink's rounding and sketching of the curvature; independent between workers
-    damping       from a curvature that was raised on purpose, as Huber's is; shared by the wave's N workers
-    truncation    from the third derivative of the loss; shared by them too, and of one sign in all waves
+    noise² = M·(variance of an entry of the curvature)
+        It comes from the uplink's rounding and sketching, and is independent between workers.
+    damping² = M·(share by which the curvature is overstated)² / d
+        Huber's curvature is raised on purpose. That errs only along the move, which is 1 of d directions,
+        and alike for all N workers of the wave.
+    truncation, which is proportional to M
+        It is the loss's third derivative (see `truncation`), and is shared by those workers too.
 
 With weight a, the wave's part of the gradient differs from the pooled fit's by (1 − a) times its sampling
 error, and a times these errors. A shared error adds up N-fold where an independent one adds up √N-fold. So
@@ -20,7 +24,10 @@ for each worker the mean square is
 
 and that is least at a = 1 / (1 + noise² + N·damping² + N·truncation²). A wave near the answer counts in full,
 and a large wave far from it hardly at all. Only ratios of weights affect the estimate, so they are scaled
-until the largest is 1. Then 1 − a is the share of a wave that is really lost.
+until the largest is 1.
+
+This weighs each wave by itself, which is a simplification, since truncation has one sign in all waves.
+`distance_from_pooled` does add it up across them.
 """
 
 from collections.abc import Sequence
@@ -52,8 +59,8 @@ class WaveQuadratic:
     curvatures: Floats  # (groups, d, d)
 
     # The variance of an entry of one worker's gradient, in coordinates where its curvature is the identity,
-    # as the wave's plan expected it. A single row's is `mean_rows` times this.
-    dispersion: float
+    # as the wave's plan expected it.
+    worker_dispersion: float
     gradient_noise: Floats  # (d, d) the covariance that the uplink added to the summed gradient
     curvature_variance: float  # of an entry of one worker's curvature, in those same coordinates
     curvature_excess: float = 0.0  # the share by which damping may have overstated the curvature
@@ -83,11 +90,11 @@ class Weighting:
     truncation: Floats
 
 
-def weigh(plan: Plan, waves: Sequence[WaveQuadratic], answer: Floats, dispersion: float) -> Weighting:
-    """`dispersion` is one worker's, as in `WaveQuadratic`, but the best estimate for the whole fleet."""
+def weigh(plan: Plan, waves: Sequence[WaveQuadratic], answer: Floats, worker_dispersion: float) -> Weighting:
+    """`worker_dispersion` is the best estimate for the whole fleet, where a wave has only its plan's."""
     workers = np.array([wave.workers for wave in waves])
     own_curvatures = np.array([wave.curvature for wave in waves]) / workers[:, None, None]
-    # The largest waves came last, from the best centres, so they count more than their share here.
+    # The largest waves came last, from the best centres. Weighting by N² favours them, with no hard cut.
     curvature = np.tensordot(workers**2 / (workers**2).sum(), own_curvatures, 1)
 
     # Each move's squared length, moveᵀ·curvature·move. At a far centre the curvature can be too faint to show
@@ -98,12 +105,15 @@ def weigh(plan: Plan, waves: Sequence[WaveQuadratic], answer: Floats, dispersion
         np.abs((moves @ curvature * moves).sum(axis=1)),
     )
 
-    noise_squared = squared_moves * [wave.curvature_variance for wave in waves] / dispersion
-    # A raised curvature errs only along the move, which is 1 of d directions.
-    damping_squared = squared_moves * [wave.curvature_excess**2 / plan.d for wave in waves] / dispersion
+    scaled_moves = squared_moves / worker_dispersion  # M
+    noise_squared = scaled_moves * [wave.curvature_variance for wave in waves]
+    damping_squared = scaled_moves * [wave.curvature_excess**2 / plan.d for wave in waves]
 
+    # Truncation is worked out for one row, in eta. A dispersion is a slope's variance over its curvature, and
+    # a worker's mean of n slopes has 1/n of a row's variance.
     intercept = intercept_direction(plan)
-    row_curvature = max(abs(intercept @ curvature @ intercept), 1e-12)  # in eta
+    row_curvature = max(abs(intercept @ curvature @ intercept), 1e-12)
+    row_dispersion = worker_dispersion * plan.study.mean_rows
     truncation = np.asarray(
         truncation_bias(
             plan,
@@ -112,7 +122,7 @@ def weigh(plan: Plan, waves: Sequence[WaveQuadratic], answer: Floats, dispersion
             rows=plan.study.mean_rows,
             mean_square_move=squared_moves / row_curvature,
             row_curvature=row_curvature,
-            slope_variance=row_curvature * dispersion * plan.study.mean_rows,
+            slope_variance=row_curvature * row_dispersion,
         )
     )
     unrelated = noise_squared + workers * damping_squared
@@ -125,16 +135,17 @@ def distance_from_pooled(
 ) -> float:
     """The expected distance from the pooled fit, in its standard errors. Its square has three parts:
 
-    what was left out    Σ N·(1 − a)² / Σ N·a
+    unequal weights      Σ N·(1 − a/ā)² / Σ N,  where ā is the mean weight of a worker
     unrelated errors     Σ N · Σ N·a²·unrelated / (Σ N·a)²
     truncation           Σ N · (Σ N·a·truncation / Σ N·a)²,  which adds up over waves before it is squared
     """
     weights, workers = weighting.weights, np.array([wave.workers for wave in waves])
     shares = workers * weights / (workers @ weights)  # of the estimate
-    # A small wave may hold the only rows that inform a term, so in the first part a wave's N is its
-    # curvature, and the ratio is averaged over directions.
-    left_out = np.tensordot((1 - weights) ** 2, [wave.curvature for wave in waves], 1)
-    of_left_out = max(np.sum(inverse_curvature * left_out) / len(left_out), 0)
+    # A small wave may hold the only rows that inform a term. So in the first part a wave's N is its
+    # curvature, Σ N is the weighted curvature over ā, and their ratio is averaged over directions.
+    mean_weight = np.average(weights, weights=workers)
+    unequal = np.tensordot((1 - weights / mean_weight) ** 2, [wave.curvature for wave in waves], 1)
+    of_weights = max(mean_weight * np.sum(inverse_curvature * unequal) / len(unequal), 0)
     of_unrelated = workers.sum() * (shares**2 @ (weighting.unrelated / workers))
     of_truncation = workers.sum() * (shares @ weighting.truncation) ** 2
-    return float(np.sqrt(of_left_out + of_unrelated + of_truncation))
+    return float(np.sqrt(of_weights + of_unrelated + of_truncation))

@@ -114,7 +114,9 @@ class RowSumObjective(Objective):
         if smoothing is None or self.quadratic:
             return Expansion(directions, self.loss.slope(eta, self.y), self.loss.curvature(eta, self.y))
         eta_variance = np.square(directions).sum(axis=2) * smoothing.centre_variance
-        slopes, curvatures = smoothed_derivatives(self.loss, eta, self.y, eta_variance, smoothing.dispersion)
+        slopes, curvatures = smoothed_derivatives(
+            self.loss, eta, self.y, eta_variance, smoothing.row_dispersion
+        )
         if smoothing.curvature_damping:
             curvatures += smoothing.curvature_damping * (self.loss.safe_curvature(eta, self.y) - curvatures)
         return Expansion(directions, slopes, curvatures)

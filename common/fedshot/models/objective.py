@@ -53,8 +53,8 @@ class Expansion:
 class Smoothing:
     """Asks for an expansion that holds around the final answer, when the centre is only a rough guess."""
 
-    centre_variance: float  # of each coordinate of the centre, about the final answer
-    dispersion: float  # one row's variance of the slope, over its curvature
+    centre_variance: float  # of the centre about the final answer, along each axis of u (see `expand`)
+    row_dispersion: float  # one row's variance of the slope, over its curvature
     curvature_damping: float  # from 0 to 1: how far to raise the curvature, so that no step overshoots
 
 

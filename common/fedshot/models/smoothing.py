@@ -23,12 +23,12 @@ MODE_TOLERANCE, MOST_STEPS = 0.2, 100
 
 
 def smoothed_derivatives(
-    loss: "Loss", eta: Floats, y: Floats, eta_variance: Floats, dispersion: float
+    loss: "Loss", eta: Floats, y: Floats, eta_variance: Floats, row_dispersion: float
 ) -> tuple[Floats, Floats]:
     """The line's height at eta, and its incline. They stand in for the loss's slope and curvature."""
-    prior_precision = dispersion / np.maximum(eta_variance, NARROWEST_SPREAD**2)
+    prior_precision = row_dispersion / np.maximum(eta_variance, NARROWEST_SPREAD**2)
     mode = _posterior_mode(loss, eta.ravel(), y.ravel(), prior_precision.ravel()).reshape(eta.shape)
-    spread = np.sqrt(dispersion / (loss.safe_curvature(mode, y) + prior_precision))
+    spread = np.sqrt(row_dispersion / (loss.safe_curvature(mode, y) + prior_precision))
     spread = np.minimum(spread, WIDEST_SPREAD)
     below, above = loss.slope(mode - spread, y), loss.slope(mode + spread, y)
     curvature = np.maximum(above - below, 0) / (2 * spread)

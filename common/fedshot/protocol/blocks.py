@@ -66,7 +66,7 @@ class Gram(Real):
     """The (columns, columns) matrix AᵀA, such as a curvature. It is measured as A, (k, n, columns)."""
 
     columns: int
-    d: int  # the first d columns; only rows of AᵀA among them are needed
+    d: int  # the coefficients, whose columns come first; only the first d rows of AᵀA are needed
     # Whether the uplink may save bits with a random, unbiased sketch of lower rank. Even if not, it has no
     # other way to carry a worker that has more rows than the study declares.
     sketchable: bool

@@ -56,7 +56,8 @@ def most_answers(workers: int, earlier: int) -> int:
     """How many of these workers should answer one plan, after `earlier` have answered others.
 
     Waves grow more slowly than this. But one early worker can use them up by waiting, and the fleet that
-    comes after it would then spend all its signals on a plan that knows nothing of it.
+    comes after it would then spend all its signals on a plan that knows nothing of it. So at most half a
+    percent of them, or 32, answer at first: enough for a new centre, and little to lose.
     """
     return max(32, workers // 200, earlier)
 

@@ -29,6 +29,8 @@ class Statistic(ABC):
 
     # False if it asks only for an objective's `derivatives` and `expand`, as any model can give them.
     needs_additive_loss: ClassVar[bool] = True
+    # True if its `tally` asks the uplink to `decode` each signal by itself.
+    needs_each_signal: ClassVar[bool] = False
 
     settings: Struct
     blocks: Sequence[Block]

@@ -50,7 +50,7 @@ def intercept_direction(plan: Plan) -> Floats:
         return np.asarray(np.linalg.solve(basis, np.array(plan.formula.is_intercept) * plan.unit))
     means = term_means(plan.study, plan.formula) @ basis / plan.unit
     direction = means / spreads**2  # the regression of a constant 1 on z
-    if direction @ means > 0.25:  # its R²
+    if direction @ means > 0.25:  # its R²; any clearly positive one will do
         return np.asarray(direction)
     # Centred columns cannot move the mean of eta. Any direction of unit effect then gives its typical size.
     return np.asarray(1 / (spreads * plan.d**0.5))

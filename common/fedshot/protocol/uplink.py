@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -32,6 +32,8 @@ class Received:
 
 class Uplink(ABC):
     """Built from a plan, and never changed. Plans come from the network, so a bad one raises ValueError."""
+
+    shows_each_signal: ClassVar[bool] = False  # True if it has `decode`
 
     layout: Layout  # the signal's fields
     keys: set[str]  # those of the plan's settings that it read
@@ -82,7 +84,7 @@ class Uplink(ABC):
         """[aggregator] Read these blocks from such a tally."""
 
     def decode(self, codes: Ints, public: Noise) -> Received:
-        """[aggregator] Each signal by itself. Only MRE-C needs this; an uplink may refuse it."""
+        """[aggregator] Each signal by itself, for a statistic that `needs_each_signal`."""
         raise NotImplementedError(f"{type(self).__name__} shows only sums")
 
     def clipped_std_error(self, workers: float) -> float:

@@ -53,7 +53,8 @@ class FactorNoise:
         """Along a direction with no data, all that is left is the scatter of ΔᵀΔ about its mean.
 
         That is a Wishart matrix, whose largest eigenvalue exceeds its mean by about 2·√(columns/workers) +
-        columns/workers of it. The factors here leave a margin.
+        columns/workers of it. The factors here are larger, since a floor that is too low lets noise pass
+        for data, and one that is too high only flags a term that was barely informed.
         """
         scatter = 5 / self.workers**0.5 + 3 * len(self.bias) / self.workers
         return np.asarray(self.bias * scatter + self.workers * self.rank * self.resolution)

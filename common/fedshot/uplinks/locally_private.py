@@ -29,6 +29,8 @@ from fedshot.uplinks.sampler import Sampler
 class LocallyPrivate(Uplink):
     """The integers come first, and then the picks. Noise leaves nothing of an integer, so it has no sum."""
 
+    shows_each_signal = True
+
     def __init__(self, plan: Plan, blocks: Sequence[Block]) -> None:
         super().__init__(plan, blocks)
         self.integers = [IntegerCarrier(block) for block in blocks if isinstance(block, Integer)]

@@ -25,6 +25,8 @@ from fedshot.uplinks.quantiser import Quantiser
 class Quantised(Uplink):
     """Each block has a carrier, which owns a run of the signal's fields."""
 
+    shows_each_signal = True
+
     def __init__(self, plan: Plan, blocks: Sequence[Block]) -> None:
         super().__init__(plan, blocks)
         self.carriers = {block.name: _carrier(block, plan) for block in blocks}

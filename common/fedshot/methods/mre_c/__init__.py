@@ -16,7 +16,7 @@ In the paper's order, the files are:
     evidence        [aggregator] the sums at each node
     steps           [aggregator] the vote, redundancy elimination and reconstruction
 
-Then comes our addition, which finds the root between the grid points:
+Then comes our addition, which finds that zero between the grid points:
 
     refine          which fits are made, and which is kept
     field_basis     the functions that are fitted
@@ -56,6 +56,7 @@ __all__ = ["GradientField", "MreC"]
 
 
 class MreC(Statistic):
+    needs_each_signal = True  # each is sorted by its vote
     settings: constants.Settings
 
     def __init__(self, plan: Plan) -> None:
@@ -109,7 +110,7 @@ class MreC(Statistic):
         if refined is None:
             return solution
 
-        # With `refine = false` the answer stays on the grid, and its known distance from the root is a bias.
+        # With `refine = false` the answer stays on the grid, and its known distance from the zero is a bias.
         point = refined.point if plan.study.refine else on_grid
         bias = np.outer(refined.bias, refined.bias) + np.outer(point - refined.point, point - refined.point)
         return replace(

@@ -2,8 +2,11 @@
 
 The coefficients are linear in the nodes' means, and each mean is a sum over groups of workers. So each group
 has its own part in the coefficients' error, and groups are independent. The scatter of those parts gives
-standard errors that are clustered by worker, and that include rounding. They take the window and the bumps as
-given, though the same signals chose them.
+standard errors that are clustered by worker, and that include rounding. A group's part also has its chance
+effect on the shares of the vote, which weight the candidates' departures.
+
+The window and the bumps are taken as given, though the same signals chose them. `refine` carries these errors
+on to the estimate.
 """
 
 from typing import TYPE_CHECKING, NamedTuple
@@ -36,8 +39,10 @@ def field_errors(evidence: Evidence, fit: FieldFit) -> FieldErrors:
     errors = np.sum([table.T @ influence[:, axis] for axis, table in enumerate(noise)], axis=0)
     misfit = _misfit(evidence.nodes, fit, noise, errors) if len(errors) > 1 else 0.0
 
-    # The share of the fleet that votes for each candidate is random too.
-    errors += csr_array((ballots.counts, (ballots.groups, ballots.owners))) / voters.sum() @ fit.departures
+    # The share of the fleet that votes for each candidate is random too. Each vote adds its candidate's
+    # departure to the fleet's mean.
+    votes = csr_array((ballots.counts, (ballots.groups, ballots.owners)))  # (groups, candidates)
+    errors += votes / voters.sum() @ fit.departures
     # Residuals are too small by what was fitted to them: a quadratic for each candidate after the first.
     # With very many candidates their prior limits that loss, here taken as half the workers.
     fitted = (len(voters) - 1) * fit.basis.functions_up_to(2)

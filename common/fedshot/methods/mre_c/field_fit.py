@@ -3,7 +3,7 @@
 With f = Σ coefficientⱼ·functionⱼ from `field_basis`, each node p in the window gives one observation:
 
     a link, whose parent is in the window too:      mean Δ                  ≈  ∇f(p) − ∇f(parent)
-    an anchor, which is the root or at the border:  reconstructed gradient  ≈  ∇f(p)
+    an anchor, which is a tree's root or at the border:  reconstructed gradient  ≈  ∇f(p)
 
 Links give the shape of the gradient field. Anchors give its constant term, and assume nothing of the loss
 outside the window.
@@ -15,7 +15,10 @@ the design, the coefficients β and the departures δ minimise
     Σ weight·‖observation − X·(β + δ_c)‖²  +  βᵀ·prior·β  +  Σ δ_cᵀ·departure prior·δ_c
 
 A weight is one over the observation's variance, times 1/(1 + taper·distance²)², where the distance is from
-the window's centre, in radii. The whole fleet's loss is then β + Σ share of the votes·δ_c.
+the window's centre, in radii. An anchor's is then made far smaller (`ANCHOR_WEIGHT`). Both priors are scaled
+by the information in the observations, so that each is worth a fixed number of sub-signals or workers.
+
+The whole fleet's loss is then β + Σ share of the votes·δ_c.
 """
 
 from dataclasses import dataclass
@@ -78,29 +81,29 @@ def fit_window(evidence: Evidence, field: Floats, basis: FieldBasis, taper: floa
     if np.linalg.eigvalsh(normal / np.outer(sizes, sizes))[0] < NEGLIGIBLE:
         return None
     influence = np.tensordot(weighted, np.linalg.inv(normal), 1)
-    coefficients = np.tensordot(observations.values, influence)
-    residuals = observations.values - np.tensordot(design, coefficients, 1)
+    common = np.tensordot(observations.values, influence)  # β
+    residuals = observations.values - np.tensordot(design, common, 1)
 
-    departures = np.zeros((len(voters), len(coefficients)))
+    departures = np.zeros((len(voters), len(common)))  # δ
     if departure_influence is not None:
         # δ_c = Σ residuals·departure influence, over the candidate's own observations.
         up_to_squares = np.s_[..., : basis.functions_up_to(2)]
         parts = (residuals[..., None] * departure_influence).sum(axis=1)
         departures[up_to_squares] = add_by(owners, parts, len(voters))
         residuals -= (design @ departures[owners, :, None])[..., 0]
-        coefficients += shares @ departures
-        departures -= shares @ departures
         # The mean departure is Σ (value − X·β)·on_mean. So a value moves it directly, and again through β.
         on_mean = departure_influence * shares[owners, None, None]
         through_common_fit = influence @ _sum_of_products(design, on_mean)
         influence[up_to_squares] += on_mean - through_common_fit
 
+    mean_departure = shares @ departures
+    coefficients = common + mean_departure
     return FieldFit(
         basis=basis,
         observations=observations,
         coefficients=coefficients,
         influence=influence,
-        departures=departures,
+        departures=departures - mean_departure,
         residuals=residuals,
         point=_minimiser(basis, coefficients),
     )

@@ -1,7 +1,7 @@
-"""[aggregator] Our addition to the paper: the root of a smooth gradient field, fitted to the nodes' means.
+"""[aggregator] Our addition to the paper: the zero of a smooth gradient field, fitted to the nodes' means.
 
 The paper answers with the grid point whose reconstructed gradient is smallest. That uses only the sub-signals
-on the path to one leaf, and can be no finer than the grid. A fitted field uses them all, and has its root
+on the path to one leaf, and can be no finer than the grid. A fitted field uses them all, and can be zero
 anywhere.
 
 A quadratic loss has a linear gradient, so one fit is exact. For any other loss:
@@ -9,13 +9,22 @@ A quadratic loss has a linear gradient, so one fit is exact. For any other loss:
 1. Fit a polynomial loss over a window: a box around s*, twice as wide as its cube. Nodes near the middle
    count most. After this fit and every later one, the window moves to the minimum that it found.
 2. Fit the polynomial again there. Then add a Gaussian bump and fit again; then one of half the width, and so
-   on, one for each level after the first. A polynomial alone would smooth a kink away, and stay biased
-   however large the fleet.
-3. Keep the finest fit whose curvature stands clear of its noise.
-4. If that still misses the means by more than their noise, halve the window and go back to 1.
+   on, one for each level of the tree below level 1. A polynomial alone would smooth a kink away, and stay
+   biased however large the fleet.
+3. Keep the finest fit whose curvature stands clear of its noise. If none does, keep the first, which the
+   verdict will then call flat.
+4. If that still misses the means by more than their noise, halve the window and go back to 1. The new fit is
+   kept only if it is clearly curved too, and its minimum lies inside its window.
 
-A larger fleet has a deeper tree, and so finer bumps and smaller windows. Its bias therefore vanishes too.
-`field_fit` makes each fit, and `field_errors` gives its standard errors.
+A larger fleet has a deeper tree, and so finer bumps and smaller windows. That should shrink the bias as well
+as the noise. We have no proof of it; benchmarks/accuracy.py measures the rate.
+
+`field_fit` makes each fit. Its standard errors take three steps:
+
+- `field_errors` gives each group's part in the error of the fitted coefficients.
+- `_assess` turns those into parts of the gradient at the minimum (the delta method). They are the scores of
+  the usual sandwich, in `fedshot.inference.uncertainty`.
+- `_remaining_bias` guesses the bias that is left, and `MreC.solve` adds its square to the covariance.
 """
 
 from dataclasses import dataclass, replace
@@ -30,8 +39,8 @@ from fedshot.methods.mre_c.field_fit import FieldFit, fit_window
 from fedshot.methods.mre_c.tree import Tree
 
 # Tuned on benchmarks/accuracy.py. Each trades bias for noise: a higher degree, a narrower first bump or a
-# steeper taper follows the loss near its root more closely, from fewer sub-signals.
-LOWEST_DEGREE, HIGHEST_DEGREE = 4, 7  # between these, one more than the levels in the window
+# steeper taper follows the loss near its minimum more closely, from fewer sub-signals.
+LOWEST_DEGREE, HIGHEST_DEGREE = 4, 7  # between these, one more than the tree's depth in the window
 WIDEST_BUMP = 0.2  # of the window's radius
 STEEPEST_TAPER = 32.0  # how fast weights fall off the middle (see `field_fit`); it doubles with each level
 
@@ -79,10 +88,10 @@ def refine(evidence: Evidence, field: Floats, tree: Tree, winner: int, *, quadra
 
     radius = 2 * tree.resolution  # the winner's cube and its neighbours
     best = _finest_fit(evidence, field, centre, radius, tree.depth)
-    for levels in range(tree.depth - 1, 1, -1):  # half the window holds one level less, and a fit needs two
+    for depth in range(tree.depth - 1, 1, -1):  # half the window is one level less deep, and a fit needs two
         if best is None or best.misfit < POOR_FIT:
             break
-        closer = _finest_fit(evidence, field, best.point, best.basis.radius / 2, levels)
+        closer = _finest_fit(evidence, field, best.point, best.basis.radius / 2, depth)
         if closer is None or not (closer.is_curved and closer.inside_window):
             break
         best = closer
@@ -90,16 +99,16 @@ def refine(evidence: Evidence, field: Floats, tree: Tree, winner: int, *, quadra
 
 
 def _finest_fit(
-    evidence: Evidence, field: Floats, centre: Floats, radius: float, levels: int
+    evidence: Evidence, field: Floats, centre: Floats, radius: float, depth: int
 ) -> Refined | None:
-    """Steps 1 to 3, in a window that holds so many levels of the tree."""
-    degree = min(max(levels + 1, LOWEST_DEGREE), HIGHEST_DEGREE)
-    widths = tuple(WIDEST_BUMP * radius / 2**level for level in range(levels - 1))
-    taper = min(2.0 ** (levels - 1), STEEPEST_TAPER)
+    """Steps 1 to 3, in a window whose nodes go so many levels below its coarsest."""
+    degree = min(max(depth + 1, LOWEST_DEGREE), HIGHEST_DEGREE)
+    widths = tuple(WIDEST_BUMP * radius / 2**level for level in range(depth - 1))
+    taper = min(2.0 ** (depth - 1), STEEPEST_TAPER)
 
     fits: list[FieldFit] = []
-    bump_counts = [0, 0, *range(1, len(widths) + 1)]  # the first fit only centres the window
-    for bumps in bump_counts:
+    only_to_centre, polynomial, with_bumps = 0, 0, range(1, len(widths) + 1)
+    for bumps in only_to_centre, polynomial, *with_bumps:
         basis = FieldBasis(centre=centre, radius=radius, degree=degree, bump_widths=widths[:bumps])
         fit = fit_window(evidence, field, basis, taper)
         if fit is None:
@@ -107,13 +116,14 @@ def _finest_fit(
         fits.append(fit)
         centre = fit.point
 
-    finest = _assess(evidence, fits.pop()) if fits else None
-    while finest and fits:
-        coarser = _assess(evidence, fits.pop())
-        if finest.is_curved:
-            return replace(finest, bias=_remaining_bias(finest, coarser))
-        finest = coarser  # the narrower bump had too few sub-signals
-    return finest
+    # From the finest back to the first. A fit is not clearly curved if its last bump had too few sub-signals.
+    finer = None
+    for fit in reversed(fits):
+        assessed = _assess(evidence, fit)
+        if finer and finer.is_curved:
+            return replace(finer, bias=_remaining_bias(finer, assessed))
+        finer = assessed
+    return finer
 
 
 def _remaining_bias(fine: Refined, coarse: Refined) -> Floats:

@@ -1,7 +1,8 @@
 """One-shot federated learning: one message of at most B bits from each worker."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from fedshot.system.lazy import lazy_getattr
 
 if TYPE_CHECKING:
     from fedshot.api import fit, plan_study, sweep
@@ -46,12 +47,7 @@ __all__ = [
     "sweep",
     "write_study",
 ]
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _MODULES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+__getattr__ = lazy_getattr(__name__, _MODULES)
 
 
 def __dir__() -> list[str]:

@@ -18,13 +18,13 @@ from fedshot.protocol import schedule
 from fedshot.protocol.estimator import Estimator, Wave
 from fedshot.protocol.noise import REHEARSAL_SECRET_STREAM, Secret
 from fedshot.protocol.plan import Plan
-from fedshot.protocol.steps import encode_batches, tally_payloads, workers_at_once
+from fedshot.protocol.steps import TALLIED_AT_ONCE, encode_batches, tally_payloads, workers_at_once
 from fedshot.protocol.tally import Tally
 from fedshot.system.pool import HERE, Pool
 from fedshot.system.progress import Advance, ignore_progress
 
-# The most of one task: numbers in its rows, bytes in its payloads, and workers asked for their turn.
-TASK_VALUES, TASK_BYTES, TASK_WORKERS = 1 << 23, 1 << 25, 1 << 21
+# The most of one task: numbers in its rows, and workers asked for their turn.
+TASK_VALUES, TASK_WORKERS = 1 << 23, 1 << 21
 
 
 class Population(Protocol):
@@ -86,17 +86,18 @@ def _send_and_tally(
         """Private noise that repeats with the seed. It is only for signals that no one else sees."""
         return plan.noise(keys).stream(REHEARSAL_SECRET_STREAM)
 
-    payloads = encode_batches(
-        estimator, population.batches(workers, workers_at_once(estimator)), keys, secrets
-    )
-    return tally_payloads(estimator, payloads, keys)
+    tally = Tally.empty()
+    for start, end in spans(0, len(workers), workers_at_once(estimator, TALLIED_AT_ONCE)):
+        batches = population.batches(workers[start:end], workers_at_once(estimator))
+        payloads = encode_batches(estimator, batches, keys[start:end], secrets)
+        tally += tally_payloads(estimator, payloads, keys[start:end])
+    return tally
 
 
 def _task_size(estimator: Estimator, share: float) -> int:
     """How many workers to ask, when this share of them will answer."""
     values_each = estimator.plan.study.mean_rows * (estimator.plan.d + 1)
-    answers = min(TASK_VALUES / values_each, TASK_BYTES / estimator.layout.bytes)
-    return int(min(answers / share, TASK_WORKERS))
+    return int(min(TASK_VALUES / values_each / share, TASK_WORKERS))
 
 
 @dataclass(frozen=True)

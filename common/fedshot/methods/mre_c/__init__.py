@@ -16,7 +16,7 @@ In the paper's order, the files are:
     evidence        [aggregator] the sums at each node
     steps           [aggregator] the vote, redundancy elimination and reconstruction
 
-Then comes our addition, which finds that zero between the grid points:
+Then comes our addition, which can place that zero between the grid points:
 
     refine          which fits are made, and which is kept
     field_basis     the functions that are fitted

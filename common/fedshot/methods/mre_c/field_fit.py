@@ -2,7 +2,7 @@
 
 With f = Σ coefficientⱼ·functionⱼ from `field_basis`, each node p in the window gives one observation:
 
-    a link, whose parent is in the window too:      mean Δ                  ≈  ∇f(p) − ∇f(parent)
+    a link, whose parent is in the window too:           mean Δ                  ≈  ∇f(p) − ∇f(parent)
     an anchor, which is a tree's root or at the border:  reconstructed gradient  ≈  ∇f(p)
 
 Links give the shape of the gradient field. Anchors give its constant term, and assume nothing of the loss

@@ -11,8 +11,8 @@ A quadratic loss has a linear gradient, so one fit is exact. For any other loss:
 2. Fit the polynomial again there. Then add a Gaussian bump and fit again; then one of half the width, and so
    on, one for each level of the tree below level 1. A polynomial alone would smooth a kink away, and stay
    biased however large the fleet.
-3. Keep the finest fit whose curvature stands clear of its noise. If none does, keep the first, which the
-   verdict will then call flat.
+3. Keep the finest fit whose curvature stands clear of its noise. If none does, keep the first, and the
+   verdict will call the result unreliable.
 4. If that still misses the means by more than their noise, halve the window and go back to 1. The new fit is
    kept only if it is clearly curved too, and its minimum lies inside its window.
 

@@ -58,9 +58,8 @@ def row_digests(rows: Rows) -> Words:
     for first in range(0, len(digests), ROWS_IN_CACHE):  # so that the rows stay in cache for every column
         own = digests[first : first + ROWS_IN_CACHE]
         for column in columns:
-            own += np.asarray(column[first : first + ROWS_IN_CACHE], np.float64).view(np.uint64) + np.uint64(
-                1
-            )
+            bits = np.asarray(column[first : first + ROWS_IN_CACHE], np.float64).view(np.uint64)
+            own += bits + np.uint64(1)
             mix(own)
     return np.add.reduceat(digests, rows.starts)
 

@@ -8,7 +8,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from fedshot.errors import FedshotError, InputError
-from fedshot_cli import analysis, demo, launch, operating, sending, serving, simulate
+from fedshot_cli import analysis, demo, launch, operating, results, sending, serving, simulate
 from fedshot_cli.groups import with_groups
 from fedshot_cli.output import note
 
@@ -23,7 +23,7 @@ COMMANDS: list[Callable[..., None]] = [
     *(demo.demo, analysis.init, analysis.fit, simulate.simulate),
     *(serving.serve, serving.plan, serving.credentials),
     *(sending.send, sending.fleet, sending.encode, sending.relay),
-    *(operating.status, operating.result, operating.close, operating.health),
+    *(operating.status, results.result, operating.close, operating.health),
     launch.launch,
 ]
 for command in COMMANDS:

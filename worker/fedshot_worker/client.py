@@ -43,15 +43,23 @@ class Status(msgspec.Struct, frozen=True):
     waves: list[int]  # the workers counted under each plan
     method: str
     bits: int
+    missing: list[str]  # the sites that the study lists, and that are not counted
 
     @classmethod
     def of(cls, status: pb.GetStatusResponse) -> "Status":
-        expected = status.expected_workers or None
-        return cls(status.workers, status.closed, expected, list(status.waves), status.method, status.bits)
+        return cls(
+            workers=status.workers,
+            closed=status.closed,
+            expected_workers=status.expected_workers or None,
+            waves=list(status.waves),
+            method=status.method,
+            bits=status.bits,
+            missing=list(status.missing),
+        )
 
 
 class Client:
-    """One connection. `status`, `result` and `close_study` are the operator's calls."""
+    """One connection. `status`, `result`, `withdraw` and `close_study` are the operator's calls."""
 
     def __init__(self, server: Endpoint | str) -> None:
         self.endpoint = as_endpoint(server)
@@ -84,8 +92,16 @@ class Client:
         except (ValueError, RecursionError) as error:
             raise FedshotError(f"the aggregator's result cannot be read: {error}") from None
 
-    def close_study(self) -> Status:
-        answer = self._call(self._stub.Close, pb.CloseRequest(), "operator", seconds=DECODE_SECONDS)
+    def withdraw(self, worker: str) -> Status:
+        """Take a worker's signal out of the open study, so that the worker can send another."""
+        answer = self._call(self._stub.Withdraw, pb.WithdrawRequest(worker=worker), "operator")
+        return Status.of(answer.status)
+
+    def close_study(self, *, force: bool = False) -> Status:
+        """Without `force`, a study whose result is not reliable is left open, with an error that says why."""
+        answer = self._call(
+            self._stub.Close, pb.CloseRequest(force=force), "operator", seconds=DECODE_SECONDS
+        )
         return Status.of(answer.status)
 
     def is_healthy(self) -> bool:

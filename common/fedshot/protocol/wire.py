@@ -34,6 +34,7 @@ EXPLANATIONS: dict[int, str] = {
     pb.WRONG_LENGTH: "the payload does not have the number of bits that the plan asks for",
     pb.BAD_PADDING: "the bits after the payload's last field are not zero",
     pb.IMPOSSIBLE_FIELD: "a field of the payload holds a code that no worker sends",
+    pb.UNLISTED: "the study lists its sites, and this id is not one of them",
 }
 
 Role = Literal["worker", "relay", "operator"]

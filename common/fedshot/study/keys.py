@@ -37,6 +37,7 @@ class Study(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknow
 
     # The workers
     workers: WorkerCount | None = None
+    sites: tuple[str, ...] | None = None  # the ids that are expected; any other is refused
     worker_column: str | None = None
     mean_rows: Annotated[float, Meta(ge=1, le=limits.MAX_ROWS)] = 1.0
     max_rows: Annotated[int, Meta(ge=1, le=limits.MAX_ROWS)] | None = None

@@ -55,6 +55,8 @@ class _OutcomeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Outcome.Value
     """INVALID_ARGUMENT: a bit after the last field is not zero."""
     IMPOSSIBLE_FIELD: _Outcome.ValueType  # 10
     """INVALID_ARGUMENT: a field holds a code that no worker sends."""
+    UNLISTED: _Outcome.ValueType  # 11
+    """FAILED_PRECONDITION: the study lists its sites, and this id is not one of them."""
 
 class Outcome(_Outcome, metaclass=_OutcomeEnumTypeWrapper):
     """What became of one signal. Beside each refusal is the status with which Submit reports it."""
@@ -83,6 +85,8 @@ BAD_PADDING: Outcome.ValueType  # 9
 """INVALID_ARGUMENT: a bit after the last field is not zero."""
 IMPOSSIBLE_FIELD: Outcome.ValueType  # 10
 """INVALID_ARGUMENT: a field holds a code that no worker sends."""
+UNLISTED: Outcome.ValueType  # 11
+"""FAILED_PRECONDITION: the study lists its sites, and this id is not one of them."""
 Global___Outcome: _TypeAlias = Outcome  # noqa: Y015
 
 @_typing.final
@@ -137,8 +141,6 @@ Global___GetPlanResponse: _TypeAlias = GetPlanResponse  # noqa: Y015
 
 @_typing.final
 class SubmitRequest(_message.Message):
-    """Also the content of a signal file."""
-
     DESCRIPTOR: _descriptor.Descriptor
 
     PLAN_FIELD_NUMBER: _builtins.int
@@ -169,6 +171,42 @@ class SubmitRequest(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___SubmitRequest: _TypeAlias = SubmitRequest  # noqa: Y015
+
+@_typing.final
+class SignalFile(_message.Message):
+    """The content of a signal file. Its first four fields are those of SubmitRequest."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PLAN_FIELD_NUMBER: _builtins.int
+    WORKER_FIELD_NUMBER: _builtins.int
+    PAYLOAD_FIELD_NUMBER: _builtins.int
+    BITS_FIELD_NUMBER: _builtins.int
+    CHECKSUM_FIELD_NUMBER: _builtins.int
+    plan: _builtins.int
+    worker: _builtins.str
+    payload: _builtins.bytes
+    bits: _builtins.int
+    checksum: _builtins.int
+    """The CRC-32 of the serialised SubmitRequest."""
+    def __init__(
+        self,
+        *,
+        plan: _builtins.int = ...,
+        worker: _builtins.str = ...,
+        payload: _builtins.bytes = ...,
+        bits: _builtins.int = ...,
+        checksum: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_checksum", b"_checksum", "checksum", b"checksum"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_checksum", b"_checksum", "bits", b"bits", "checksum", b"checksum", "payload", b"payload", "plan", b"plan", "worker", b"worker"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__checksum: _TypeAlias = _typing.Literal["checksum"]  # noqa: Y015
+    _WhichOneofArgType__checksum: _TypeAlias = _typing.Literal["_checksum", b"_checksum"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__checksum) -> _WhichOneofReturnType__checksum | None: ...
+
+Global___SignalFile: _TypeAlias = SignalFile  # noqa: Y015
 
 @_typing.final
 class SubmitResponse(_message.Message):
@@ -267,6 +305,7 @@ class GetStatusResponse(_message.Message):
     WAVES_FIELD_NUMBER: _builtins.int
     METHOD_FIELD_NUMBER: _builtins.int
     BITS_FIELD_NUMBER: _builtins.int
+    MISSING_FIELD_NUMBER: _builtins.int
     workers: _builtins.int
     """Counted so far."""
     closed: _builtins.bool
@@ -279,6 +318,10 @@ class GetStatusResponse(_message.Message):
     def waves(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The workers counted under each plan, in order."""
 
+    @_builtins.property
+    def missing(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The sites that the study lists, and that are not counted."""
+
     def __init__(
         self,
         *,
@@ -288,10 +331,11 @@ class GetStatusResponse(_message.Message):
         waves: _abc.Iterable[_builtins.int] | None = ...,
         method: _builtins.str = ...,
         bits: _builtins.int = ...,
+        missing: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bits", b"bits", "closed", b"closed", "expected_workers", b"expected_workers", "method", b"method", "waves", b"waves", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bits", b"bits", "closed", b"closed", "expected_workers", b"expected_workers", "method", b"method", "missing", b"missing", "waves", b"waves", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -333,15 +377,59 @@ class GetResultResponse(_message.Message):
 Global___GetResultResponse: _TypeAlias = GetResultResponse  # noqa: Y015
 
 @_typing.final
-class CloseRequest(_message.Message):
+class WithdrawRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    WORKER_FIELD_NUMBER: _builtins.int
+    worker: _builtins.str
     def __init__(
         self,
+        *,
+        worker: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["worker", b"worker"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WithdrawRequest: _TypeAlias = WithdrawRequest  # noqa: Y015
+
+@_typing.final
+class WithdrawResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STATUS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def status(self) -> Global___GetStatusResponse: ...
+    def __init__(
+        self,
+        *,
+        status: Global___GetStatusResponse | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["status", b"status"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["status", b"status"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WithdrawResponse: _TypeAlias = WithdrawResponse  # noqa: Y015
+
+@_typing.final
+class CloseRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FORCE_FIELD_NUMBER: _builtins.int
+    force: _builtins.bool
+    """Without this, a study whose result is not reliable is left open: FAILED_PRECONDITION."""
+    def __init__(
+        self,
+        *,
+        force: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["force", b"force"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -59,6 +59,11 @@ class AggregatorStub:
                 request_serializer=fedshot_dot_v1_dot_fedshot__pb2.GetResultRequest.SerializeToString,
                 response_deserializer=fedshot_dot_v1_dot_fedshot__pb2.GetResultResponse.FromString,
                 _registered_method=True)
+        self.Withdraw = channel.unary_unary(
+                '/fedshot.v1.Aggregator/Withdraw',
+                request_serializer=fedshot_dot_v1_dot_fedshot__pb2.WithdrawRequest.SerializeToString,
+                response_deserializer=fedshot_dot_v1_dot_fedshot__pb2.WithdrawResponse.FromString,
+                _registered_method=True)
         self.Close = channel.unary_unary(
                 '/fedshot.v1.Aggregator/Close',
                 request_serializer=fedshot_dot_v1_dot_fedshot__pb2.CloseRequest.SerializeToString,
@@ -103,6 +108,13 @@ class AggregatorServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Withdraw(self, request, context):
+        """Takes a worker's signal out of an open study, so that the worker can send another.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Close(self, request, context):
         """Ends the study and freezes its result. Closing again changes nothing.
         """
@@ -137,6 +149,11 @@ def add_AggregatorServicer_to_server(servicer, server):
                     servicer.GetResult,
                     request_deserializer=fedshot_dot_v1_dot_fedshot__pb2.GetResultRequest.FromString,
                     response_serializer=fedshot_dot_v1_dot_fedshot__pb2.GetResultResponse.SerializeToString,
+            ),
+            'Withdraw': grpc.unary_unary_rpc_method_handler(
+                    servicer.Withdraw,
+                    request_deserializer=fedshot_dot_v1_dot_fedshot__pb2.WithdrawRequest.FromString,
+                    response_serializer=fedshot_dot_v1_dot_fedshot__pb2.WithdrawResponse.SerializeToString,
             ),
             'Close': grpc.unary_unary_rpc_method_handler(
                     servicer.Close,
@@ -279,6 +296,33 @@ class Aggregator:
             '/fedshot.v1.Aggregator/GetResult',
             fedshot_dot_v1_dot_fedshot__pb2.GetResultRequest.SerializeToString,
             fedshot_dot_v1_dot_fedshot__pb2.GetResultResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Withdraw(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/fedshot.v1.Aggregator/Withdraw',
+            fedshot_dot_v1_dot_fedshot__pb2.WithdrawRequest.SerializeToString,
+            fedshot_dot_v1_dot_fedshot__pb2.WithdrawResponse.FromString,
             options,
             channel_credentials,
             insecure,

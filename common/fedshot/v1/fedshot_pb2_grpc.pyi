@@ -46,6 +46,8 @@ class AggregatorStub:
     GetStatus: _grpc.UnaryUnaryMultiCallable[_fedshot_pb2.GetStatusRequest, _fedshot_pb2.GetStatusResponse]
     """The operator."""
     GetResult: _grpc.UnaryUnaryMultiCallable[_fedshot_pb2.GetResultRequest, _fedshot_pb2.GetResultResponse]
+    Withdraw: _grpc.UnaryUnaryMultiCallable[_fedshot_pb2.WithdrawRequest, _fedshot_pb2.WithdrawResponse]
+    """Takes a worker's signal out of an open study, so that the worker can send another."""
     Close: _grpc.UnaryUnaryMultiCallable[_fedshot_pb2.CloseRequest, _fedshot_pb2.CloseResponse]
     """Ends the study and freezes its result. Closing again changes nothing."""
 
@@ -61,6 +63,8 @@ class AggregatorAsyncStub(AggregatorStub):
     GetStatus: _aio.UnaryUnaryMultiCallable[_fedshot_pb2.GetStatusRequest, _fedshot_pb2.GetStatusResponse]  # type: ignore[assignment]
     """The operator."""
     GetResult: _aio.UnaryUnaryMultiCallable[_fedshot_pb2.GetResultRequest, _fedshot_pb2.GetResultResponse]  # type: ignore[assignment]
+    Withdraw: _aio.UnaryUnaryMultiCallable[_fedshot_pb2.WithdrawRequest, _fedshot_pb2.WithdrawResponse]  # type: ignore[assignment]
+    """Takes a worker's signal out of an open study, so that the worker can send another."""
     Close: _aio.UnaryUnaryMultiCallable[_fedshot_pb2.CloseRequest, _fedshot_pb2.CloseResponse]  # type: ignore[assignment]
     """Ends the study and freezes its result. Closing again changes nothing."""
 
@@ -103,6 +107,14 @@ class AggregatorServicer(metaclass=_abc_1.ABCMeta):
         request: _fedshot_pb2.GetResultRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_fedshot_pb2.GetResultResponse, _abc.Awaitable[_fedshot_pb2.GetResultResponse]]: ...
+
+    @_abc_1.abstractmethod
+    def Withdraw(
+        self,
+        request: _fedshot_pb2.WithdrawRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_fedshot_pb2.WithdrawResponse, _abc.Awaitable[_fedshot_pb2.WithdrawResponse]]:
+        """Takes a worker's signal out of an open study, so that the worker can send another."""
 
     @_abc_1.abstractmethod
     def Close(

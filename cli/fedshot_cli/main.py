@@ -23,7 +23,7 @@ COMMANDS: list[Callable[..., None]] = [
     *(demo.demo, analysis.init, analysis.fit, simulate.simulate),
     *(serving.serve, serving.plan, serving.credentials),
     *(sending.send, sending.fleet, sending.encode, sending.relay),
-    *(operating.status, results.result, operating.close, operating.health),
+    *(operating.status, results.result, operating.withdraw, operating.close, operating.health),
     launch.launch,
 ]
 for command in COMMANDS:

@@ -1,8 +1,8 @@
-"""The operator's commands: `status`, `close` and `health`."""
+"""The operator's commands: `status`, `withdraw`, `close` and `health`."""
 
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Option
+from typer import Argument, Option
 
 from fedshot.errors import FedshotError
 from fedshot.results.text import printable
@@ -32,19 +32,31 @@ def status(
         print_json(current)
 
 
+def withdraw(
+    worker: Annotated[str, Argument(metavar="ID", help="The worker's id.")],
+    connection: OperatorConnection,
+    as_json: Json = False,
+) -> None:
+    """Take a worker's signal out of the study and erase it, so that the worker can send another."""
+    from fedshot.protocol.wire import checked_id
+    from fedshot_worker import Client
+
+    checked_id(worker)
+    with Client(connection.endpoint()) as client:
+        _show(client.withdraw(worker), as_json)
+
+
 def close(
     connection: OperatorConnection,
+    force: Annotated[bool, Option("--force", help="Close even if the result is not reliable.")] = False,
     as_json: Json = False,
 ) -> None:
     """End the study: freeze its result and erase its signals. This cannot be undone."""
     from fedshot_worker import Client
 
     with Client(connection.endpoint()) as client, progress("Closing"):
-        final = client.close_study()
-    if as_json:
-        print_json(final)
-    else:
-        print(_describe(final))
+        final = client.close_study(force=force)
+    _show(final, as_json)
 
 
 def health(
@@ -61,6 +73,13 @@ def health(
         print_json({"serving": True})
     else:
         print("serving")
+
+
+def _show(status: "Status", as_json: bool) -> None:
+    if as_json:
+        print_json(status)
+    else:
+        print(_describe(status))
 
 
 def _describe(status: "Status") -> str:

@@ -13,6 +13,8 @@ def open_private_database(path: Path, timeout: float) -> sqlite3.Connection:
         path.touch(0o600)
     elif path.is_file() and path.stat().st_size == 0:
         path.chmod(0o600)
-    connection = sqlite3.connect(path.resolve(), timeout, isolation_level=None, check_same_thread=False)
+    connection = sqlite3.connect(
+        path.resolve(), timeout=timeout, isolation_level=None, check_same_thread=False
+    )
     connection.executescript("PRAGMA synchronous = EXTRA; PRAGMA fullfsync = ON")
     return connection

@@ -75,6 +75,21 @@ def test_a_study_saved_by_another_editor(load, text):
     assert load(text) == load()
 
 
+@pytest.mark.parametrize("listed", ['["a", "007", 12]', "[a,007,12]", "a, 007, 12"])
+def test_sites_give_the_number_of_workers(load, listed):
+    study = load(STUDY.replace("workers = 500", ""), f"sites={listed}")
+    assert (study.sites, study.workers) == (("a", "007", "12"), 3)
+
+
+def test_a_written_list_of_sites_can_be_edited_alone(tmp_path):
+    path = tmp_path / "study.toml"
+    study = draft_study({"y": [1.0, 2.0, 4.0]}, "y ~ 1", sites=["a", "b"])
+    write_study(study, path)
+    assert load_study(path) == study
+    path.write_text(path.read_text().replace('"b"]', '"b", "c"]'))
+    assert load_study(path).workers == 3
+
+
 def test_settings_win_over_the_file(load):
     settings = ["workers=1e4", "refine=False", "method=mre-c", "columns.x.range=[-5, 5]"]
     study = load(STUDY, *settings, "columns.month.levels=[1, 2, 3]")
@@ -104,6 +119,14 @@ def test_settings_win_over_the_file(load):
         ("[1, 2]", "[1, 1.0]", "each level once"),
         ("C(month)", "C(x)", "no levels for 'x'"),
         ("workers = 500", "mean_rows = 9\nmax_rows = 3", "below mean_rows"),
+        ("workers = 500", "sites = []", "at least one id"),
+        ("workers = 500", "sites = 'a'", "at least one id"),
+        ("workers = 500", "sites = ['a', '']", "'' is no worker id"),
+        ("workers = 500", f"sites = ['{'é' * 33}']", "1 to 64 bytes"),
+        ("workers = 500", r'sites = ["a\u0000"]', "no NUL"),
+        ("workers = 500", "sites = [1.10]", "1.1 is neither text nor a whole number"),
+        ("workers = 500", "sites = [7, '7']", "lists '7' 2 times"),
+        ("500", "3\nsites = ['a', 'b']", "workers is 3, and sites lists 2"),
         ("workers = 500", "deadline = 2030-01-01T00:00:00", "deadline: .*timezone"),
     ],
 )

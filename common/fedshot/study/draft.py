@@ -70,6 +70,8 @@ def draft(source: Source, formula: str, keys: dict[str, Any]) -> tuple[Study, Us
     drafted["max_rows"] = max(drafted["max_rows"], math.ceil(given.mean_rows))
     if given.worker_column is None and given.has_sites and len(usable) >= SMALLEST_FLEET:
         del drafted["max_rows"]  # these rows are not the workers, and the table says nothing of other sites
+    if given.sites:
+        del drafted["workers"]  # the list tells their number
     if model.threshold is not None:
         drafted["threshold"] = float(
             f"{model.threshold * (facts[parsed.response.key].get('spread') or 1):.4g}"

@@ -5,7 +5,9 @@ import math
 import os
 import re
 import tomllib
+from collections import Counter
 from collections.abc import Iterable, Mapping
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +21,7 @@ from fedshot.study.template import study_text
 from fedshot.table.cells import MISSING, spelling
 
 FACT_KEY = re.compile(r'columns\."?(.+?)"?\.(\w+)')
+NOT_IN_IDS = re.compile("[\0\ud800-\udfff]")  # NUL, and what UTF-8 cannot encode
 TEXT_KEYS = ("formula", "family", "offset", "worker_column", "method", "constants")
 
 
@@ -50,12 +53,18 @@ def parse_settings(settings: Iterable[str] | None) -> dict[str, Any]:
         key, equals, text = (part.strip() for part in setting.partition("="))
         if not equals:
             raise InputError(f"--set takes KEY=VALUE, and got {setting!r}")
-        try:
-            value = tomllib.loads(f"value = {text.lower() if text in ('True', 'False') else text}")["value"]
-        except (tomllib.TOMLDecodeError, RecursionError):
-            value = text
-        values[key] = text if key in TEXT_KEYS and not isinstance(value, str) else value
+        values[key] = _parse_value(key, text)
     return values
+
+
+def _parse_value(key: str, text: str) -> Any:
+    if key == "sites" and not re.search("[\"']", text):  # a shell turns ["a","b"] into [a,b]
+        return [site.strip() for site in text.strip("[]").split(",") if site.strip()]
+    try:
+        value = tomllib.loads(f"value = {text.lower() if text in ('True', 'False') else text}")["value"]
+    except (tomllib.TOMLDecodeError, RecursionError):
+        return text
+    return text if key in TEXT_KEYS and not isinstance(value, str) else value
 
 
 def make_study(*layers: Mapping[str, Any]) -> Study:
@@ -69,6 +78,9 @@ def make_study(*layers: Mapping[str, Any]) -> Study:
     if not isinstance(columns, dict):
         raise InputError("columns must be a table, with one entry for each variable")
     keys["columns"] = {name: _make_column(name, facts) for name, facts in columns.items()}
+    if "sites" in keys:
+        keys["sites"] = _make_sites(keys["sites"])
+        keys.setdefault("workers", len(keys["sites"]))
     study: Study = _convert(keys, Study)
     _check_study(study)
     return study
@@ -113,6 +125,24 @@ def _convert(keys: Any, kind: type[Any]) -> Any:
         raise InputError(
             f"{where.rstrip('`')}{': ' if where else ''}{problem[0].lower()}{problem[1:]}"
         ) from None
+
+
+def _make_sites(listed: Any) -> list[str]:
+    if not isinstance(listed, list | tuple) or not listed:
+        raise InputError('sites must list at least one id, as in ["north", "south"]')
+    for site in listed:
+        if not isinstance(site, str | Integral) or isinstance(site, bool):
+            raise InputError(f"sites: {site!r} is neither text nor a whole number; put it in quotation marks")
+    sites = [str(site) for site in listed]
+    for site, count in Counter(sites).items():
+        if not (1 <= len(site.encode(errors="replace")) <= limits.MAX_ID_BYTES) or NOT_IN_IDS.search(site):
+            raise InputError(
+                f"sites: {site[:70]!r} is no worker id, which has 1 to {limits.MAX_ID_BYTES} bytes of UTF-8 "
+                "and no NUL"
+            )
+        if count > 1:
+            raise InputError(f"sites lists {site!r} {count} times")
+    return sites
 
 
 def _make_column(name: str, facts: Any) -> Column:
@@ -169,6 +199,8 @@ def _check_study(study: Study) -> None:
             raise InputError("box must have some width")
         if study.radius is not None:
             raise InputError("give box or radius, and not both")
+    if study.sites is not None and study.workers != len(study.sites):
+        raise InputError(f"workers is {study.workers}, and sites lists {len(study.sites)}; make them agree")
     if study.max_rows is not None and study.max_rows < study.mean_rows:
         raise InputError(f"max_rows, {study.max_rows}, is below mean_rows, {study.mean_rows:g}")
     if study.threshold is not None and model.threshold is None:

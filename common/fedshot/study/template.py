@@ -17,6 +17,7 @@ SECTIONS: dict[str, list[tuple[str, Any, str]]] = {
     ],
     "The workers that are expected": [
         ("workers", None, ""),
+        ("sites", ["north", "south"], "their ids, in place of `workers`; any other id is then refused"),
         ("worker_column", None, "`fedshot fleet` groups rows by this column"),
         ("mean_rows", None, "of one worker"),
         ("max_rows", None, "of one worker"),
@@ -50,6 +51,8 @@ def study_text(study: Study) -> str:
 
     keys = msgspec.to_builtins(study, builtin_types=[type(study.deadline)] if study.deadline else [])
     keys |= {key: getattr(study, key) for key in ALWAYS_SET}
+    if study.sites:
+        keys.pop("workers", None)  # it follows from the list, which can then be edited alone
     columns = keys.pop("columns", {})
     lines = ["# A fedshot study. Everything in this file is public: every worker receives it."]
     for title, entries in SECTIONS.items():

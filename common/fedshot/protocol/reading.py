@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedshot.arrays import Floats, Ids, Ints
+from fedshot.arrays import Floats, Ids, Ints, Words
 from fedshot.errors import InputError
 from fedshot.models.rows import Rows
+from fedshot.protocol.digests import worker_digests
 from fedshot.protocol.plan import Plan
 from fedshot.study.declared import marginal
 from fedshot.study.terms import Factor
@@ -23,10 +24,16 @@ class WorkerRows:
     ids: Ids
     dropped: int  # rows
     note: str  # how many, and for which columns' gaps; empty if no row was dropped
+    digests: Words | None = None  # of each worker's rows, where they were asked for
 
 
 def read_rows(
-    source: Source, plan: Plan, worker_column: str | None = None, *, one_worker: bool = False
+    source: Source,
+    plan: Plan,
+    worker_column: str | None = None,
+    *,
+    one_worker: bool = False,
+    with_digests: bool = False,
 ) -> WorkerRows:
     """Rows grouped by worker, in order of first appearance.
 
@@ -61,7 +68,15 @@ def read_rows(
         role: np.array(values[factor], np.float64) for role, factor in formula.roles.items()
     }
     rows = Rows(_matrix(plan, values, len(usable)), columns, counts)
-    return WorkerRows(rows, ids, usable.dropped, usable.note)
+    digests = None
+    if with_digests:
+        # Of the values as read: the last bit of a logarithm differs from one processor to the next.
+        as_read = [
+            values[factor] if _is_exact(factor) else usable.table.numbers(factor.column)[usable.index[order]]
+            for factor in formula.factors
+        ]
+        digests = worker_digests(as_read, rows.starts)
+    return WorkerRows(rows, ids, usable.dropped, usable.note, digests)
 
 
 def linear_predictor(source: Source, plan: Plan, coefficients: Floats) -> Floats:
@@ -97,6 +112,10 @@ def _evaluate(usable: UsableRows, plan: Plan, factors: Iterable[Factor]) -> dict
             codes[factor.variable] = usable.level_codes(factor.column, column.levels)
         values[factor] = codes[factor.variable] == column.levels.index(factor.level)
     return values
+
+
+def _is_exact(factor: Factor) -> bool:
+    return factor.level is not None or factor.transform == "identity"
 
 
 def _check_range(usable: UsableRows, plan: Plan, factor: Factor, values: Floats) -> None:

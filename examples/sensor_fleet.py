@@ -14,7 +14,8 @@ from fedshot.study import Column
 from fedshot_server import Aggregator
 from fedshot_worker import encode, read_frames, relay
 
-SENSORS, DAYS, FRAME_BYTES = 400, 7, 12
+SENSORS, DAYS = 400, 7
+FRAME_BYTES, CHECK_BYTES = 12, 2
 
 # No table is needed: the study holds only what the data sheet and a rough guess give.
 study = fedshot.Study(
@@ -22,7 +23,7 @@ study = fedshot.Study(
     workers=SENSORS,
     mean_rows=DAYS,
     max_rows=DAYS,
-    bits=8 * FRAME_BYTES,
+    bits=8 * (FRAME_BYTES - CHECK_BYTES),
     downlink=False,
     columns={
         "drain": Column(range=(0, 20), centre=7, spread=1.5),
@@ -42,7 +43,7 @@ def week_of_readings(rng: np.random.Generator) -> dict[str, np.ndarray]:
 
 
 with tempfile.TemporaryDirectory() as folder:
-    # On each sensor. The radio carries the sensor's id by itself, so the frame is the payload alone.
+    # On each sensor. The radio carries the sensor's id by itself, so a frame is the payload and its check.
     rng = np.random.default_rng(0)
     names = [f"sensor-{number}" for number in range(SENSORS)]
     frames = {name: encode(week_of_readings(rng), name, plan, outbox=folder).frame for name in names}

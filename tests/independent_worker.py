@@ -13,6 +13,7 @@ import math
 import random
 import sys
 import time
+import zlib
 
 import grpc
 
@@ -180,13 +181,38 @@ def text_field(number, content):
     return bytes([number << 3 | 2]) + varint(len(content)) + content
 
 
-def submit_request(plan_bytes, worker, rows):
+def packed_payload(plan_bytes, worker, rows):
     plan = json.loads(plan_bytes)
     fields, epsilon = plain_fields(plan, rows, state(plan, worker)), plan["study"].get("epsilon")
-    payload, bits = pack(randomise(fields, epsilon) if epsilon else fields)
+    return pack(randomise(fields, epsilon) if epsilon else fields)
+
+
+def submit_request(plan_bytes, worker, rows):
+    payload, bits = packed_payload(plan_bytes, worker, rows)
     fingerprint = hashlib.sha256(plan_bytes).digest()[:8]
     message = b"\x09" + fingerprint[::-1] + text_field(2, worker.encode()) + text_field(3, payload)
     return message + b"\x20" + varint(bits)
+
+
+def signal_file(plan_bytes, worker, rows):
+    request = submit_request(plan_bytes, worker, rows)
+    return b"\x2d" + zlib.crc32(request).to_bytes(4, "little") + request
+
+
+def crc16(data):
+    """Bit by bit, as firmware would."""
+    crc = 0xFFFF
+    for byte in data:
+        crc ^= byte << 8
+        for _ in range(8):
+            crc = (crc << 1 ^ (0x1021 if crc & 0x8000 else 0)) & 0xFFFF
+    return crc
+
+
+def frame(plan_bytes, worker, rows):
+    payload, _ = packed_payload(plan_bytes, worker, rows)
+    fingerprint = hashlib.sha256(plan_bytes).digest()[:8]
+    return payload + crc16(fingerprint + worker.encode() + payload).to_bytes(2, "big")
 
 
 def main(address, worker, rows):

@@ -4,7 +4,7 @@ import os
 import sys
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, Option
 
@@ -14,7 +14,8 @@ from fedshot_cli.options import Data, Json
 from fedshot_cli.output import note, print_json, progress, refuse_overwrite
 
 if TYPE_CHECKING:
-    from fedshot_worker import Consent, Fleet, Receipt
+    from fedshot_worker import Fleet, Receipt
+    from fedshot_worker.receipt import Refused
 
 WORKERS_PER_PROCESS = 5_000  # fewer are sent before another process could start
 
@@ -33,6 +34,13 @@ MaxEpsilon = Annotated[
     float | None, Option(envvar="FEDSHOT_MAX_EPSILON", help="Refuse a plan with a larger epsilon, or none.")
 ]
 MaxDelta = Annotated[float, Option(envvar="FEDSHOT_MAX_DELTA", help="With --max-epsilon, the largest delta.")]
+IfChanged = Annotated[
+    Literal["refuse", "keep", "replace"],
+    Option(
+        envvar="FEDSHOT_IF_CHANGED",
+        help="If the rows have changed since a signal was saved: stop, send that one, or make a new one.",
+    ),
+]
 Columns = Annotated[
     str | None,
     Option(
@@ -52,12 +60,14 @@ class OwnerOptions:
     max_delta: MaxDelta = 0.0
     columns: Columns = None
     outbox: Outbox = None
+    if_changed: IfChanged = "refuse"
 
-    def consent(self) -> "Consent":
-        from fedshot_worker import Consent
+    def fleet(self, data: str, **choices: Any) -> "Fleet":
+        from fedshot_worker import Consent, Fleet
 
         columns = None if self.columns is None else [column.strip() for column in self.columns.split(",")]
-        return Consent(self.max_epsilon, self.max_delta, columns)
+        consent = Consent(self.max_epsilon, self.max_delta, columns)
+        return Fleet(data, consent=consent, outbox=self.outbox, if_changed=self.if_changed, **choices)
 
 
 def send(
@@ -70,12 +80,9 @@ def send(
 ) -> None:
     """Be one worker: send one signal, from all rows of DATA. Sending again is safe."""
     _start_lightly()
-    from fedshot_worker import Fleet
-
-    one = Fleet(
-        data, connection.endpoint(), worker=worker, plan=plan, consent=owner.consent(), outbox=owner.outbox
-    )
+    one = owner.fleet(data, server=connection.endpoint(), worker=worker, plan=plan)
     receipt = one.send()
+    _note_changes(receipt, one)
     receipt.raise_if_refused()
     note(one.note)
     _report(receipt, as_json, {"id": worker, **_facts(one)})
@@ -91,6 +98,14 @@ def fleet(
             metavar="C", help="The column of worker ids. The default is the study's, or else row numbers."
         ),
     ] = None,
+    id_prefix: Annotated[
+        str,
+        Option(
+            metavar="NAME",
+            envvar="FEDSHOT_ID_PREFIX",
+            help="Put NAME and a colon before each id, to tell this table's row numbers from another's.",
+        ),
+    ] = "",
     processes: Annotated[
         int | None, Option(metavar="P", help="How many to send from. The default suits the fleet's size.")
     ] = None,
@@ -103,19 +118,16 @@ def fleet(
     as_json: Json = False,
 ) -> None:
     """Be many workers from one table, each with its own Submit. A rerun is a retry."""
-    from fedshot_worker import Fleet
-
     index, _, count = part.partition("/")
     if not (index.isdecimal() and count.isdecimal()):
         raise InputError(f"bad part {part!r}: write I/N, such as 0/4")
-    workers = Fleet(
+    workers = owner.fleet(
         data,
-        connection.endpoint(),
+        server=connection.endpoint(),
         worker_column=worker_column,
+        id_prefix=id_prefix,
         part=(int(index), int(count)),
         plan=plan,
-        consent=owner.consent(),
-        outbox=owner.outbox,
     )
     note(workers.note)
     if processes is None:
@@ -123,6 +135,7 @@ def fleet(
         processes = 1 if relay else max(1, useful)
     with progress("Sending", len(workers)) as advance:
         receipt = workers.send(processes=processes, relay=relay, advance=advance)
+    _note_changes(receipt, workers)
     _report(receipt, as_json, _facts(workers))
     receipt.raise_if_refused()
 
@@ -133,28 +146,32 @@ def encode(
     plan: Annotated[Path, PLAN],
     output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="Where to write the signal.")],
     owner: OwnerOptions,
-    raw: Annotated[bool, Option("--raw", help="Write the payload alone, as a radio frame.")] = False,
+    raw: Annotated[
+        bool, Option("--raw", help="Write a radio frame: the payload, and 2 bytes that check it.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Write one worker's signal to a file, for a link that is not gRPC."""
     _start_lightly()
     from fedshot.system.files import write_private
-    from fedshot_worker import Fleet
+    from fedshot_worker.single import CHECK_BYTES
 
     refuse_overwrite("table", data, output)
     refuse_overwrite("plan", plan, output)
-    one = Fleet(data, worker=worker, plan=plan, consent=owner.consent(), outbox=owner.outbox)
-    signal, stale = one.signal()
+    one = owner.fleet(data, worker=worker, plan=plan)
+    signal, receipt = one.signal()
     content = signal.frame if raw else signal.to_bytes()
     write_private(output, content)
     note(one.note)
-    if stale:
-        note("The rows have changed since this worker's signal was saved. The saved signal stands.")
+    _note_changes(receipt, one)
+    check_bits = 8 * CHECK_BYTES if raw else 32  # a file has a CRC-32
     if as_json:
-        sizes = {"max_payload_bits": len(signal.payload), "bytes": len(content), "stale": int(stale)}
-        print_json({"id": worker, "signal": str(output), **sizes, **_facts(one)})
+        sizes = {"max_payload_bits": len(signal.payload), "check_bits": check_bits, "bytes": len(content)}
+        changes = {"stale": receipt.stale, "replaced": receipt.replaced}
+        print_json({"id": worker, "signal": str(output), **sizes, **changes, **_facts(one)})
     else:
-        note(f"Wrote {output}: {len(signal.payload)} payload bits in {len(content)} bytes")
+        bits = f"{len(signal.payload)} payload bits and {check_bits} check bits"
+        note(f"Wrote {output}: {bits} in {len(content)} bytes")
         note(f"Privacy: {one.privacy}")
 
 
@@ -170,24 +187,34 @@ def relay(
             metavar="PLAN", help="Each FILE, or - for standard input, has lines ID,HEX that answer this plan."
         ),
     ] = None,
+    outbox: Outbox = None,
     as_json: Json = False,
 ) -> None:
     """Pass signal files or radio frames to the aggregator, in batches."""
+    _start_lightly()
     import fedshot_worker
     from fedshot.protocol.plan import Plan
 
     target, receipt = connection.endpoint(), fedshot_worker.Receipt()
     with progress("Relaying", None) as advance:
         if frames is None:
-            receipt = fedshot_worker.relay(fedshot_worker.read_signal_files(files), target, advance=advance)
+            signals = fedshot_worker.read_signal_files(files)
+            receipt = fedshot_worker.relay(signals, target, advance=advance)
+            for refusal in receipt.refusals[1:]:  # the error names the first
+                _show_refusal(refusal)
         else:
             plan = Plan.from_file(frames)
             for path in files:
-                with open(sys.stdin.fileno() if str(path) == "-" else path, "rb") as file:  # noqa: PTH123
-                    receipt += fedshot_worker.relay_frames(file, plan, target, advance=advance)
+                with open(sys.stdin.fileno() if str(path) == "-" else path, "rb", 0) as file:  # noqa: PTH123
+                    receipt += fedshot_worker.relay_frames(
+                        file,
+                        plan,
+                        target,
+                        outbox=outbox,
+                        advance=advance,
+                        on_refusal=_show_refusal,
+                    )
     _report(receipt, as_json, {})
-    for refusal in receipt.refusals[1:]:  # the error names the first
-        note(f"{refusal.source}: {refusal.outcome}: {refusal.reason}")
     receipt.raise_if_refused()
 
 
@@ -206,9 +233,18 @@ def _facts(workers: "Fleet") -> dict[str, Any]:
     }
 
 
-def _report(receipt: "Receipt", as_json: bool, facts: dict[str, Any]) -> None:
+def _show_refusal(refusal: "Refused") -> None:
+    note(str(refusal))
+
+
+def _note_changes(receipt: "Receipt", workers: "Fleet") -> None:
     if receipt.stale:
         note(f"Rows have changed since {receipt.stale:,} signal(s) were saved. The saved ones stand.")
+    if receipt.replaced and (epsilon := workers.plan.study.epsilon):
+        note(f"{receipt.replaced:,} worker(s) have several signals, and spent epsilon {epsilon:g} on each.")
+
+
+def _report(receipt: "Receipt", as_json: bool, facts: dict[str, Any]) -> None:
     if as_json:
         print_json({"workers": receipt.signals, **asdict(receipt), **facts})
         return

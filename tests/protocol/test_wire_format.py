@@ -60,12 +60,21 @@ def columns_of(rows):
 def test_both_workers_make_the_committed_messages(vector):
     worker, rows = vector["id"], vector["rows"]
     assert f"{PLAN.fingerprint:016x}" == VECTORS["fingerprint"]
-    assert fedshot_worker.encode(columns_of(rows), worker, PLAN_FILE).to_bytes().hex() == vector["request"]
-    assert independent_worker.submit_request(PLAN.data, worker, rows).hex() == vector["request"]
+    signal = fedshot_worker.encode(columns_of(rows), worker, PLAN_FILE)
+    for name, ours, theirs in [
+        ("request", signal.request.SerializeToString(), independent_worker.submit_request),
+        ("file", signal.to_bytes(), independent_worker.signal_file),
+        ("frame", signal.frame, independent_worker.frame),
+    ]:
+        assert ours.hex() == theirs(PLAN.data, worker, rows).hex() == vector[name]
     keys = worker_keys([worker.encode()])
     assert f"{keys[0]:016x}" == vector["key"]
     assert PLAN.noise(keys).dither(5)[0].tolist() == vector["dither"]
     assert PLAN.noise(keys).turns()[0] == vector["turn"]
+
+
+def test_the_check_of_a_frame_is_the_standard_crc():
+    assert independent_worker.crc16(b"123456789") == 0x29B1
 
 
 def test_the_aggregator_answers_the_committed_calls(aggregator):

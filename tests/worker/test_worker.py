@@ -1,6 +1,5 @@
 """Workers, fleets and relays: what they save, what they refuse and what they say."""
 
-import os
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,11 +7,10 @@ import msgspec
 import numpy as np
 import pytest
 
-from calls import PLAN, PLAN_FILE, Recorder, drafted, plan_with, table
+from calls import PLAN, Recorder, drafted, plan_with, table
 from fedshot.errors import FedshotError, InputError
-from fedshot.study.file import write_study
-from fedshot_worker import Client, Consent, Endpoint, Fleet, encode, relay_frames, send
-from harness import error_line, free_port, run, run_json, start, wait_for
+from fedshot_worker import Client, Consent, Endpoint, Fleet, encode, send
+from harness import error_line, free_port, run, run_json, start
 
 
 @pytest.fixture(scope="module")
@@ -50,14 +48,6 @@ def test_a_peer_that_never_answers_does_not_hold_a_worker():
         send(table(4), "a", Endpoint(f"127.0.0.1:{silent.getsockname()[1]}", timeout=0))
 
 
-def test_loopback_calls_ignore_proxies(aggregator, monkeypatch):
-    for name in ("no_proxy", "no_grpc_proxy"):
-        monkeypatch.delenv(name, raising=False)
-    for name in ("http_proxy", "https_proxy", "grpc_proxy"):
-        monkeypatch.setenv(name, f"http://127.0.0.1:{free_port()}")
-    assert send(table(4), "a", Endpoint(aggregator().address, timeout=1)).counted == 1
-
-
 @pytest.mark.parametrize("worker", ["", "w" * 65, "a\0b", "\udcff"])
 def test_a_bad_id_is_refused_before_any_call(worker):
     with pytest.raises(InputError, match="bad id"):
@@ -84,18 +74,6 @@ def test_fleets_that_race_release_one_signal_for_each_worker(aggregator, private
         receipts = list(pool.map(lambda fleet: fleet.send(relay=True), fleets))
     assert [receipt.signals for receipt in receipts] == [1000, 1000, 500, 333]
     assert (sum(r.counted for r in receipts), sum(r.refused for r in receipts)) == (1000, 0)
-
-
-def test_changed_rows_release_nothing_new_and_are_told_what_stands(aggregator):
-    served = aggregator()
-    with pytest.raises(FedshotError, match="cannot reach"):
-        send(table(4), "a", Endpoint(f"127.0.0.1:{free_port()}", timeout=0), plan=PLAN)
-    saved = encode(table(4), "a", PLAN).to_bytes()
-    with Recorder(served.address) as recorder:
-        assert send(table(9), "a", recorder.address, plan=PLAN).stale == 1
-        with pytest.raises(FedshotError, match="the first stands"):
-            send(table(9), "a", recorder.address, plan=PLAN)
-    assert list(recorder.messages()) == [saved, saved]
 
 
 def test_a_new_run_or_study_takes_the_new_rows(aggregator):
@@ -160,46 +138,6 @@ def test_an_error_in_a_worker_process_reaches_the_fleet():
     fleet = Fleet(table(4), Endpoint(f"127.0.0.1:{free_port()}", timeout=0), plan=PLAN)
     with pytest.raises(FedshotError, match="cannot reach"):
         fleet.send(processes=2)
-
-
-def test_signals_travel_as_files_and_frames(aggregator, rows_file, tmp_path):
-    write_study(drafted(table(100), method="average").study, tmp_path / "study.toml")
-    plan, folder = tmp_path / "plan.json", tmp_path / "signals"
-    run("plan", tmp_path / "study.toml", "-o", plan)
-    served = aggregator(tmp_path / "study.toml")
-    run("encode", rows_file, "--plan", plan, "--id", "a", "-o", folder / "a")
-    run("encode", rows_file, "--plan", plan, "--id", "b,c", "-o", tmp_path / "frame", "--raw")
-    (folder / "damaged").write_bytes((folder / "a").read_bytes()[:-3])
-    (folder / "other-plan").write_bytes(encode(table(4), "d", PLAN_FILE).to_bytes())
-    receipt = run_json("relay", folder, "--server", served.address, status=1)
-    assert receipt["counted"] == 1
-    assert [refusal["outcome"] for refusal in receipt["refusals"]] == ["UNREADABLE", "UNKNOWN_PLAN"]
-
-    frame = (tmp_path / "frame").read_bytes()
-    lines = f"e,{frame.hex()}00\n b,c , {frame.hex()}\r\n\nf,not hex\n,{frame.hex()}\n"
-    receipt = run_json("relay", "--frames", plan, "-", "--server", served.address, stdin=lines, status=1)
-    assert receipt["counted"] == 1
-    assert [refusal["outcome"] for refusal in receipt["refusals"]] == ["WRONG_LENGTH", "UNREADABLE", "BAD_ID"]
-    assert send(rows_file, "b,c", served.address).already_counted == 1
-
-
-def test_frames_in_a_pipe_are_relayed_as_they_arrive(aggregator):
-    address, (reading, writing) = aggregator().address, os.pipe()
-    with ThreadPoolExecutor() as pool, os.fdopen(reading, "rb") as pipe, Client(address) as client:
-        with os.fdopen(writing, "wb", buffering=0) as radio:
-            relaying = pool.submit(relay_frames, pipe, PLAN, address)
-            radio.write(b"a,64e39540\nb,64e3")
-            wait_for(lambda: client.status().workers == 1)
-            radio.write(b"9540\nc," + b"00" * 2_000_000 + b"\nd,64e39540")
-        receipt = relaying.result()
-    assert (receipt.counted, [refusal.source for refusal in receipt.refusals]) == (3, ["line 3"])
-
-
-def test_a_frame_can_be_written_into_a_pipe(rows_file, tmp_path):
-    os.mkfifo(radio := tmp_path / "radio")
-    with os.fdopen(os.open(radio, os.O_RDONLY | os.O_NONBLOCK), "rb") as link:
-        run("encode", rows_file, "--plan", PLAN_FILE, "--id", "a", "--raw", "-o", radio)
-        assert link.read() == encode(rows_file, "a", PLAN).frame
 
 
 def test_a_saved_signal_for_a_lost_plan_is_not_made_again(aggregator):

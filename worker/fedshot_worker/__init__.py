@@ -9,8 +9,10 @@ if TYPE_CHECKING:
     from fedshot_worker.consent import Consent
     from fedshot_worker.endpoint import Endpoint
     from fedshot_worker.fleet import Fleet, encode, send
+    from fedshot_worker.frame_relay import relay_frames
+    from fedshot_worker.frames import read_frames
     from fedshot_worker.receipt import Receipt
-    from fedshot_worker.relays import read_frames, read_signal_files, relay, relay_frames
+    from fedshot_worker.relays import read_signal_files, relay
     from fedshot_worker.single import Signal
 
 # Each name is imported when first used: an operator and a relay need no tables and no methods.
@@ -23,10 +25,10 @@ _MODULES = {
     "Signal": "single",
     "Status": "client",
     "encode": "fleet",
-    "read_frames": "relays",
+    "read_frames": "frames",
     "read_signal_files": "relays",
     "relay": "relays",
-    "relay_frames": "relays",
+    "relay_frames": "frame_relay",
     "send": "fleet",
 }
 __all__ = [

@@ -13,21 +13,18 @@ from grpc import StatusCode
 
 from fedshot.errors import FedshotError
 from fedshot.protocol.plan import Plan
-from fedshot.protocol.wire import ACCEPTED, EXPLANATIONS, OUTCOME_NAMES, Role, Signals, join_ids
+from fedshot.protocol.wire import ACCEPTED, EXPLANATIONS, OUTCOME_NAMES, Role, Signals
 from fedshot.results.result import Result
-from fedshot.system.address import Address
 from fedshot.system.progress import Advance, ignore_progress
 from fedshot.v1 import fedshot_pb2 as pb
 from fedshot.v1.fedshot_pb2_grpc import AggregatorStub
+from fedshot_worker.batches import Batches, BatchSize
 from fedshot_worker.endpoint import Endpoint, as_endpoint
+from fedshot_worker.failures import explain, is_retryable, is_too_large
 from fedshot_worker.single import Signal
 
 T = TypeVar("T")
 
-RETRYABLE = (StatusCode.UNAVAILABLE, StatusCode.CANCELLED, StatusCode.DEADLINE_EXCEEDED)
-# gRPC reports these as UNAVAILABLE too, but no retry can mend them.
-UNTRUSTED = ("CERTIFICATE_VERIFY_FAILED", "Hostname Verification Check failed", "is not in peer certificate")
-NO_TLS = "WRONG_VERSION_NUMBER"
 REFUSALS = {OUTCOME_NAMES[outcome]: outcome for outcome in EXPLANATIONS}
 
 CALL_SECONDS = 60.0
@@ -59,13 +56,17 @@ class Status(msgspec.Struct, frozen=True):
 
 
 class Client:
-    """One connection. `status`, `result`, `withdraw` and `close_study` are the operator's calls."""
+    """One connection. `status`, `result`, `withdraw` and `close_study` are the operator's calls.
 
-    def __init__(self, server: Endpoint | str) -> None:
+    The endpoint's timeout does not run while `keep_trying()` is true.
+    """
+
+    def __init__(self, server: Endpoint | str, *, keep_trying: Callable[[], bool] = lambda: False) -> None:
         self.endpoint = as_endpoint(server)
-        self._channel = self.endpoint.open_channel()
-        self._stub = AggregatorStub(self._channel)
+        self._keep_trying = keep_trying
         self._failing_since: float | None = None
+        self._batch_size = BatchSize()
+        self._connect()
 
     def __enter__(self) -> Self:
         return self
@@ -111,6 +112,10 @@ class Client:
         answer = self._call(check, health_pb2.HealthCheckRequest(), "operator", seconds=5)
         return bool(answer.status == health_pb2.HealthCheckResponse.SERVING)
 
+    def is_known_closed(self) -> bool:
+        """Where there are credentials, only the operator may ask."""
+        return not self.endpoint.tokens and self.status().closed
+
     def plan(self, worker: bytes = b"") -> tuple[Plan, int]:
         """The latest plan, and the aggregator's run. Given a worker, waits for a plan that admits it."""
         while True:
@@ -123,13 +128,34 @@ class Client:
 
     def submit_batch(self, signals: Signals) -> tuple[bytes, int]:
         """The outcome of each signal, and the size of the message."""
-        request = pb.SubmitBatchRequest(
-            plan=signals.plan, bits=signals.bits, workers=join_ids(signals.ids), payloads=signals.payloads
-        )
-        outcomes = self._call(self._stub.SubmitBatch, request, "relay").outcomes
-        if len(outcomes) != len(signals) or not set(outcomes) <= {*ACCEPTED, *EXPLANATIONS}:
-            raise FedshotError("the aggregator's answer does not have an outcome for each signal")
-        return outcomes, request.ByteSize()
+        request = signals.request()
+        return self._persist(lambda: self._try_batch(request, len(signals))), request.ByteSize()
+
+    def submit_in_batches(self, signals: Signals, advance: Advance = ignore_progress) -> tuple[bytes, int]:
+        """The same, in as many calls as the link needs."""
+        batches, outcomes, message_bytes = Batches(signals), bytearray(), 0
+
+        def submit_unanswered() -> None:
+            nonlocal message_bytes
+            while len(outcomes) < len(signals):
+                request, count = batches.starting_at(len(outcomes), self._batch_size.bytes)
+                size, started = request.ByteSize(), time.monotonic()
+                try:
+                    outcomes.extend(self._try_batch(request, count))
+                except grpc.RpcError as error:
+                    if is_too_large(error) and count > 1:
+                        self._batch_size.too_large(size)
+                        continue
+                    self._batch_size.failed(size)
+                    raise
+                was_full = len(outcomes) < len(signals)
+                self._batch_size.answered(size, time.monotonic() - started, was_full)
+                self._failing_since = None
+                message_bytes += size
+                advance(count)
+
+        self._persist(submit_unanswered)
+        return bytes(outcomes), message_bytes
 
     def submit_each(self, signals: Sequence[Signal], advance: Advance = ignore_progress) -> tuple[bytes, int]:
         """The same, with a Submit for each signal."""
@@ -159,6 +185,25 @@ class Client:
         self._persist(submit_unanswered)
         return bytes(outcomes), sum(request.ByteSize() for request in requests)
 
+    def _connect(self) -> None:
+        self._channel = self.endpoint.open_channel()
+        self._stub = AggregatorStub(self._channel)
+
+    def _try_batch(self, request: pb.SubmitBatchRequest, count: int) -> bytes:
+        try:
+            answer = self._stub.SubmitBatch(
+                request, timeout=CALL_SECONDS, metadata=self.endpoint.metadata("relay")
+            )
+        except grpc.RpcError as error:
+            if error.code() == StatusCode.DEADLINE_EXCEEDED:
+                # On this connection, the next call would queue behind the rest of the batch.
+                self._channel.close()
+                self._connect()
+            raise
+        if len(answer.outcomes) != count or not set(answer.outcomes) <= {*ACCEPTED, *EXPLANATIONS}:
+            raise FedshotError("the aggregator's answer does not have an outcome for each signal")
+        return answer.outcomes
+
     def _call(
         self, method: Any, request: object, role: Role, worker: bytes = b"", seconds: float = CALL_SECONDS
     ) -> Any:
@@ -169,11 +214,14 @@ class Client:
         """Calls fail at once while there is no connection, and say why; wait_for_ready would hide that."""
 
         def out_of_time(state: tenacity.RetryCallState) -> bool:
+            if self._keep_trying():
+                self._failing_since = None
+                return False
             self._failing_since = self._failing_since or time.monotonic()
             return time.monotonic() - self._failing_since >= self.endpoint.timeout
 
         retrying = tenacity.Retrying(
-            retry=tenacity.retry_if_exception(_is_retryable),
+            retry=tenacity.retry_if_exception(is_retryable),
             wait=tenacity.wait_random_exponential(0.05, max=1),
             stop=out_of_time,
             reraise=True,
@@ -182,20 +230,7 @@ class Client:
         try:
             return retrying(attempt)
         except grpc.RpcError as error:
-            raise FedshotError(self._explain(error)) from None
-
-    def _explain(self, error: grpc.RpcError) -> str:
-        address, details = self.endpoint.address, error.details() or ""
-        if any(sign in details for sign in UNTRUSTED):
-            return f"the certificate of {address} is not trusted for that name; give its authority with --ca"
-        if NO_TLS in details:
-            return f"{address} does not speak TLS; leave out the CA and the token"
-        if not _is_retryable(error):
-            return f"the aggregator at {address} refused the call ({error.code().name}): {details}"
-        cause = details.rpartition("last error: ")[2].rpartition(f":{Address.parse(address).port}: ")[2]
-        if not self.endpoint.uses_tls and "last error" in details and "refused" not in cause:
-            cause += "; if it uses TLS, give --ca and a token"
-        return f"cannot reach the aggregator at {address} after {self.endpoint.timeout:g} s: {cause}"
+            raise FedshotError(explain(error, self.endpoint)) from None
 
 
 class _Unanswered(grpc.RpcError):
@@ -220,9 +255,3 @@ def _outcome(call: "grpc.Future[pb.SubmitResponse]") -> int:
     if outcome not in ACCEPTED:
         raise FedshotError("the aggregator's answer does not say that the signal was counted")
     return outcome
-
-
-def _is_retryable(error: BaseException) -> bool:
-    if not isinstance(error, grpc.RpcError) or error.code() not in RETRYABLE:
-        return False
-    return not any(sign in (error.details() or "") for sign in (*UNTRUSTED, NO_TLS))

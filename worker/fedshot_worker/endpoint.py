@@ -1,6 +1,9 @@
 """Where an aggregator is, and how to be let in."""
 
+import ipaddress
+import os
 import re
+import socket
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -14,6 +17,7 @@ from fedshot.system.address import DEFAULT_ADDRESS, Address
 
 TOKEN = re.compile(r"(worker|relay|operator)\.[\w-]*\.[0-9a-f]+", re.ASCII)
 LONGEST_CONNECT = 20.0
+PROXY_VARIABLES = ("grpc_proxy", "https_proxy", "http_proxy")  # those that gRPC obeys
 
 Metadata = tuple[tuple[str, str], ...]
 
@@ -50,7 +54,7 @@ class Endpoint:
             ("grpc.http2.max_pings_without_data", 0),
             ("grpc.use_local_subchannel_pool", 1),
         ]
-        if Address.parse(self.address).is_loopback:
+        if any(map(os.environ.get, PROXY_VARIABLES)) and self._is_this_machine:
             options.append(("grpc.enable_http_proxy", 0))
         target = f"dns:///{self.address}"  # so that no host is taken for a scheme, such as unix:
         if not self.uses_tls:
@@ -70,6 +74,19 @@ class Endpoint:
         if token is None and worker and len(self.tokens) > 1:
             raise InputError(f"there is no token for worker {worker.decode()!r}")
         return (("authorization", f"Bearer {token or self.tokens[0]}"),)
+
+    @cached_property
+    def _is_this_machine(self) -> bool:
+        """By any name or notation. A proxy would take such an address to mean itself."""
+        host = Address.parse(self.address).host.strip("[]")
+        if host.lower().rstrip(".").rpartition(".")[2] == "localhost":  # gRPC knows these without asking
+            return True
+        try:
+            found = [ipaddress.ip_address(info[4][0]) for info in socket.getaddrinfo(host, None)]
+        except (OSError, ValueError):
+            return False  # perhaps only the proxy can find it
+        unmapped = [getattr(address, "ipv4_mapped", None) or address for address in found]
+        return any(address.is_loopback or address.is_unspecified for address in unmapped)
 
     @cached_property
     def _by_claim(self) -> dict[str, str]:

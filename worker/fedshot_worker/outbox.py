@@ -1,37 +1,26 @@
 """Signals are saved here before they leave, so that no retry or rerun releases a second one."""
 
 import hashlib
-import os
-import sqlite3
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import closing, contextmanager
 from functools import cached_property
 from pathlib import Path
+from sqlite3 import Connection
 
 import msgspec
 import numpy as np
 
-from fedshot.arrays import ROWS_IN_CACHE, Bools, Ids, Ints, Words
-from fedshot.errors import FedshotError
+from fedshot.arrays import Bools, Ids, Ints, Words
 from fedshot.models.rows import Rows
-from fedshot.protocol.noise import mix
+from fedshot.protocol.digests import worker_digests
 from fedshot.protocol.plan import Plan
-from fedshot.protocol.wire import Signals, join_ids, split_ids
-from fedshot.system.database import open_private_database
+from fedshot.protocol.wire import Signals
+from fedshot_worker.outbox_file import SCHEMA, Entry, Log, migrate
+from fedshot_worker.storage import explained_failures, open_database, storage_folder
 
-BUSY_SECONDS = 120
-
-SCHEMA = """CREATE TABLE IF NOT EXISTS saved_v1 (
-    number INTEGER PRIMARY KEY,
-    lowest BLOB,   -- the range of the ids, so that one worker need not read a fleet's signals
-    highest BLOB,
-    plan BLOB,     -- the fingerprint
-    bits INTEGER,
-    workers BLOB,  -- ids, each followed by a zero byte
-    payloads BLOB,
-    digests BLOB   -- of each worker's rows
-)"""
+ADVICE_ON_DAMAGE = (
+    "restore it, or delete it to have new signals made, which under an epsilon spends that privacy again"
+)
 
 
 def outbox_path(folder: str | Path | None, plan: Plan, run: int) -> Path:
@@ -40,115 +29,99 @@ def outbox_path(folder: str | Path | None, plan: Plan, run: int) -> Path:
     A study that is served afresh is a new run, with new signals. Not so with an epsilon, which is spent once
     whatever the aggregator says.
     """
-    if folder is None:
-        try:
-            folder = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state", "fedshot")
-        except RuntimeError:
-            raise FedshotError(
-                "there is no home folder to save signals in; choose one with --outbox"
-            ) from None
     key = msgspec.json.encode([plan.study, 0 if plan.study.epsilon else run], order="sorted")
-    return Path(folder, f"{hashlib.sha256(key).hexdigest()[:24]}.db")
+    return storage_folder(folder) / f"{hashlib.sha256(key).hexdigest()[:24]}.db"
 
 
-def row_digests(rows: Rows) -> Words:
-    """64 bits for each worker, to notice that its rows have changed."""
-    digests = np.zeros(len(rows.x), np.uint64)
-    columns = [*rows.x.T, *rows.columns.values()]
-    for first in range(0, len(digests), ROWS_IN_CACHE):  # so that the rows stay in cache for every column
-        own = digests[first : first + ROWS_IN_CACHE]
-        for column in columns:
-            bits = np.asarray(column[first : first + ROWS_IN_CACHE], np.float64).view(np.uint64)
-            own += bits + np.uint64(1)
-            mix(own)
-    return np.add.reduceat(digests, rows.starts)
-
-
-@dataclass(frozen=True)
-class Saved:
-    signals: Signals
-    changed: Bools  # which of the workers now have other rows
+def digests_of_terms(rows: Rows) -> Words:
+    """For rows that come from no table, and for signals that version 1 of the outbox saved."""
+    return worker_digests([*rows.x.T, *rows.columns.values()], rows.starts)
 
 
 class Outbox:
-    """The saved signals of some workers. Any number of processes may share the file, and even the workers."""
+    """The saved signals of some workers. Any number of processes may share the file, and even the workers.
 
-    def __init__(self, path: Path, ids: Ids, digests: Words) -> None:
-        self.unsaved = np.ones(len(ids), bool)
-        self._path, self._ids, self._digests = path, ids, digests
-        self._seen = 0
-        with self._failures():
-            self._connection = open_private_database(path, BUSY_SECONDS)
-            self._connection.execute(SCHEMA)
+    A replacement is saved beside the signal that it replaces, since the aggregator may hold on to either.
+    """
 
-    def close(self) -> None:
-        self._connection.close()
+    def __init__(self, path: Path, connection: Connection, ids: Ids, rows: Rows, digests: Words) -> None:
+        self.made = np.zeros(len(ids), np.int64)  # how many signals each worker has
+        self.up_to_date = np.zeros(len(ids), bool)  # whether one of them is of its present rows
+        self._path, self._connection, self._log = path, connection, Log(connection)
+        self._ids, self._rows, self._digests = ids, rows, digests
+        self._found: list[tuple[Ints, Signals]] = []  # with the workers' positions
+        self._chosen = np.full(len(ids), -1)  # for each worker, a place in that list
 
-    def earlier(self) -> Iterator[Saved]:
-        """What another run has saved for these workers, each signal once."""
-        while True:
-            with self._failures():
-                found = self._next_found()
-            if found is None:
-                return
-            self._seen, positions, saved = found
-            self.unsaved[positions] = False
-            yield saved
+    @classmethod
+    @contextmanager
+    def open(cls, path: Path, ids: Ids, rows: Rows, digests: Words) -> Iterator["Outbox"]:
+        with explained_failures(path, ADVICE_ON_DAMAGE):
+            connection = open_database(path, SCHEMA)
+        with closing(connection):
+            outbox = cls(path, connection, ids, rows, digests)
+            with explained_failures(path, ADVICE_ON_DAMAGE):
+                migrate(connection)
+                with connection:
+                    connection.execute("BEGIN")
+                    outbox._catch_up()
+            yield outbox
+
+    @property
+    def changed(self) -> Bools:
+        """The workers that have signals, and all of them of other rows."""
+        return (self.made > 0) & ~self.up_to_date
+
+    def saved(self, workers: Bools) -> Iterator[tuple[Ints, Signals]]:
+        """What other runs saved for these: each one's signal of its present rows, or else its latest."""
+        for place, (positions, signals) in enumerate(self._found):
+            wanted = workers[positions] & (self._chosen[positions] == place)
+            if wanted.any():
+                yield positions[wanted], signals.select(wanted)
 
     def save(self, signals: Signals, positions: Ints) -> bool:
-        """False, with nothing saved, if there are `earlier` signals to take first."""
-        with self._failures(), self._connection:
+        """False, with nothing saved, if another process has just saved a signal for any of the workers."""
+        with explained_failures(self._path, ADVICE_ON_DAMAGE), self._connection:
             self._connection.execute("BEGIN IMMEDIATE")
-            if self._next_found() is not None:
+            if self._catch_up():
                 return False
-            cursor = self._connection.execute(
-                "INSERT INTO saved_v1 VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)",
-                (
-                    min(signals.ids),
-                    max(signals.ids),
-                    signals.plan.to_bytes(8),
-                    signals.bits,
-                    join_ids(signals.ids),
-                    signals.payloads,
-                    self._digests[positions].astype("<u8").tobytes(),
-                ),
-            )
-        self._seen = cursor.lastrowid or 0
-        self.unsaved[positions] = False
+            self._log.append(Entry(signals, self._digests[positions]))
+        self.made[positions] += 1
+        self.up_to_date[positions] = True
         return True
 
-    def _next_found(self) -> tuple[int, Ints, Saved] | None:
-        """The first unseen row that has any of these workers: its number, their positions and signals."""
-        execute = self._connection.execute
-        if not execute("SELECT 1 FROM saved_v1 WHERE number > ? LIMIT 1", [self._seen]).fetchall():
-            return None  # the usual case, which needs no sorting
-        order, ids = self._sorted
-        while rows := execute(
-            """SELECT number, plan, bits, workers, payloads, digests FROM saved_v1
-            WHERE number > ? AND highest >= ? AND lowest <= ? ORDER BY number LIMIT 1""",
-            (self._seen, bytes(ids[0]), bytes(ids[-1])),
-        ).fetchall():
-            [(number, plan, bits, workers, payloads, digests)] = rows
-            signals = Signals(int.from_bytes(plan), bits, split_ids(workers), payloads)
-            theirs = np.array(signals.ids)
+    def _catch_up(self) -> bool:
+        """Reads what is new in the file, and says whether any of it is for these workers."""
+        known = len(self._found)
+        for entry in self._log.read_new(self._has_id_between):
+            order, ids = self._sorted
+            theirs = np.array(entry.signals.ids)
             places = np.minimum(np.searchsorted(ids, theirs), len(ids) - 1)
-            if (ours := ids[places] == theirs).any():
-                positions = order[places[ours]]
-                changed = np.frombuffer(digests, "<u8")[ours] != self._digests[positions]
-                return number, positions, Saved(signals.select(ours), changed)
-            self._seen = number
-        return None
+            if not (ours := ids[places] == theirs).any():
+                continue
+            positions = order[places[ours]]
+            digests = self._digests_of_terms if entry.migrated else self._digests
+            same_rows = entry.digests[ours] == digests[positions]
+            self._chosen[positions[same_rows | ~self.up_to_date[positions]]] = len(self._found)
+            self._found.append((positions, entry.signals.select(ours)))
+            self.made[positions] += 1
+            self.up_to_date[positions] |= same_rows
+        return len(self._found) > known
+
+    def _has_id_between(self, lowest: bytes, highest: bytes) -> bool:
+        own_lowest, own_highest = self._id_range
+        return own_lowest <= highest and lowest <= own_highest
+
+    @cached_property
+    def _id_range(self) -> tuple[bytes, bytes]:
+        _, ids = self._sorted
+        return bytes(ids[0]), bytes(ids[-1])
 
     @cached_property
     def _sorted(self) -> tuple[Ints, Ids]:
+        """A fleet's first run finds no entries, and so never sorts."""
         order = np.argsort(self._ids, kind="stable")
         return order, self._ids[order]
 
-    @contextmanager
-    def _failures(self) -> Iterator[None]:
-        try:
-            yield
-        except (sqlite3.DatabaseError, OSError) as error:
-            raise FedshotError(
-                f"cannot save signals in {self._path}: {error}; choose a folder with --outbox"
-            ) from None
+    @cached_property
+    def _digests_of_terms(self) -> Words:
+        return digests_of_terms(self._rows)

@@ -1,12 +1,13 @@
-"""A fleet's jobs, each in a process of its own."""
+"""A fleet's job, shared among processes."""
 
 import multiprocessing
-from collections.abc import Sequence
 from contextlib import ExitStack
 from multiprocessing.connection import Connection, wait
 
+import numpy as np
+
 from fedshot.errors import FedshotError
-from fedshot.system.children import follow_parent
+from fedshot.system.children import follow_parent, possible_processes
 from fedshot.system.progress import Advance
 from fedshot_worker.endpoint import Endpoint
 from fedshot_worker.job import Job
@@ -15,7 +16,11 @@ from fedshot_worker.receipt import Receipt
 PROGRESS_STEP = 100
 
 
-def send_in_processes(jobs: Sequence[Job], endpoint: Endpoint, relay: bool, advance: Advance) -> Receipt:
+def send_in_processes(
+    whole: Job, processes: int, endpoint: Endpoint, relay: bool, advance: Advance
+) -> Receipt:
+    processes = possible_processes(processes)
+    jobs = [whole.select(np.arange(first, len(whole.ids), processes)) for first in range(processes)]
     context = multiprocessing.get_context("spawn")  # gRPC channels do not survive a fork
     receipt = Receipt()
     with ExitStack() as cleanup:

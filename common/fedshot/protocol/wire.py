@@ -26,7 +26,10 @@ CHANNEL_OPTIONS = (
 OUTCOME_NAMES: dict[int, str] = {outcome: name for name, outcome in pb.Outcome.items()}
 ACCEPTED = (pb.COUNTED, pb.ALREADY_COUNTED)
 EXPLANATIONS: dict[int, str] = {
-    pb.CONFLICT: "a different signal was already counted under this id, and the first stands",
+    pb.CONFLICT: (
+        "a different signal was already counted under this id, and the first stands "
+        "until the operator takes it out with `fedshot withdraw`"
+    ),
     pb.CLOSED: "the study is closed, and this signal was not counted",
     pb.UNKNOWN_PLAN: "the signal answers a plan that is not one of this study's",
     pb.NOT_ADMITTED: "the plan does not admit this worker, which must wait for a later one",
@@ -59,6 +62,19 @@ class Signals:
     @property
     def table(self) -> Payloads:
         return np.frombuffer(self.payloads, np.uint8).reshape(len(self), self.width)
+
+    def request(self) -> pb.SubmitBatchRequest:
+        return pb.SubmitBatchRequest(
+            plan=self.plan, bits=self.bits, workers=join_ids(self.ids), payloads=self.payloads
+        )
+
+    def to_bytes(self) -> bytes:
+        return self.request().SerializeToString()
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> "Signals":
+        request = pb.SubmitBatchRequest.FromString(data)
+        return cls(request.plan, request.bits, split_ids(request.workers), request.payloads)
 
     def select(self, chosen: Bools) -> "Signals":
         if chosen.all():

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from threadpoolctl import threadpool_limits
 
 from fedshot.errors import FedshotError
-from fedshot.system.children import follow_parent
+from fedshot.system.children import follow_parent, possible_processes
 
 T = TypeVar("T")
 CONNECT_SECONDS = 10
@@ -48,7 +48,7 @@ HERE = Pool()
 def open_pool(processes: int | None = None, scheduler: str | None = None) -> Iterator[Pool]:
     """By default a process for each core. With a scheduler's address, that Dask cluster."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    size = processes or cores
+    size = possible_processes(processes or cores)
     with threadpool_limits(1):
         if scheduler is not None:
             with _dask_pool(scheduler) as pool:

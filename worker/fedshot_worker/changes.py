@@ -1,0 +1,35 @@
+"""What a worker does when its rows are no longer those from which its saved signal was made."""
+
+from typing import Literal
+
+from fedshot.errors import FedshotError, InputError
+
+# Stop before anything is sent; send the saved signal; or make a new one from the present rows.
+IfChanged = Literal["refuse", "keep", "replace"]
+
+ANOTHER_TABLE = "if this is another table, give its rows ids of their own with --id-prefix NAME"
+
+
+def rows_changed(first: bytes, workers: int, numbered: bool, epsilon: float | None) -> InputError:
+    others = f" and {workers - 1:,} more" if workers > 1 else ""
+    cost = f", which spends epsilon {epsilon:g} again" if epsilon else ""
+    ways = [
+        *([ANOTHER_TABLE] if numbered else []),
+        "to send what was saved, add --if-changed keep",
+        f"to make a new signal{cost}, add --if-changed replace "
+        "(the operator must `fedshot withdraw` one that was counted)",
+    ]
+    return InputError(
+        f"the rows of worker {first.decode()!r}{others} have changed since a signal was saved "
+        f"for this study: {'; '.join(ways)}"
+    )
+
+
+def row_number_taken(worker: bytes, counted: int) -> FedshotError:
+    """Signals under an epsilon or in waves differ from run to run, so this may even be the same table."""
+    extent = f"after {counted:,} signal(s) were counted" if counted else "with nothing counted"
+    return FedshotError(
+        f"CONFLICT: another signal was counted under the row number {worker.decode()!r}, so the "
+        f"fleet stopped {extent}: {ANOTHER_TABLE}; "
+        "if it is the same one, add --if-changed keep to send the rest"
+    )

@@ -1,5 +1,6 @@
 """The workers' commands: `send`, `fleet`, `encode` and `relay`."""
 
+import gc
 import os
 import sys
 from dataclasses import asdict, dataclass
@@ -118,6 +119,7 @@ def fleet(
     as_json: Json = False,
 ) -> None:
     """Be many workers from one table, each with its own Submit. A rerun is a retry."""
+    _collect_rarely()
     index, _, count = part.partition("/")
     if not (index.isdecimal() and count.isdecimal()):
         raise InputError(f"bad part {part!r}: write I/N, such as 0/4")
@@ -222,6 +224,12 @@ def _start_lightly() -> None:
     """Before numpy and Arrow load: their thread and memory pools would cost a small worker a fifth more."""
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
+    _collect_rarely()
+
+
+def _collect_rarely() -> None:
+    """Imports make many objects and no garbage. Searching them takes a tenth of a small worker's time."""
+    gc.set_threshold(100_000)
 
 
 def _facts(workers: "Fleet") -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Calls to an aggregator. Each is repeated, with the same bytes, until it is answered or time runs out."""
 
+import random
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -8,7 +9,6 @@ from typing import Any, Self, TypeVar
 
 import grpc
 import msgspec
-import tenacity
 from grpc import StatusCode
 
 from fedshot.errors import FedshotError
@@ -31,6 +31,7 @@ CALL_SECONDS = 60.0
 DECODE_SECONDS = 1_800.0
 CALLS_IN_FLIGHT = 256
 LONGEST_WAIT = 300.0
+FIRST_PAUSE, LONGEST_PAUSE = 0.05, 1.0  # seconds between attempts
 
 
 class Status(msgspec.Struct, frozen=True):
@@ -212,25 +213,23 @@ class Client:
 
     def _persist(self, attempt: Callable[[], T]) -> T:
         """Calls fail at once while there is no connection, and say why; wait_for_ready would hide that."""
+        self._failing_since, pause = None, FIRST_PAUSE
+        while True:
+            try:
+                return attempt()
+            except grpc.RpcError as error:
+                if not is_retryable(error) or self._is_out_of_time():
+                    raise FedshotError(explain(error, self.endpoint)) from None
+            time.sleep(random.uniform(0, pause))  # so that a fleet does not come back all at once
+            pause = min(2 * pause, LONGEST_PAUSE)
 
-        def out_of_time(state: tenacity.RetryCallState) -> bool:
-            if self._keep_trying():
-                self._failing_since = None
-                return False
-            self._failing_since = self._failing_since or time.monotonic()
-            return time.monotonic() - self._failing_since >= self.endpoint.timeout
-
-        retrying = tenacity.Retrying(
-            retry=tenacity.retry_if_exception(is_retryable),
-            wait=tenacity.wait_random_exponential(0.05, max=1),
-            stop=out_of_time,
-            reraise=True,
-        )
-        self._failing_since = None
-        try:
-            return retrying(attempt)
-        except grpc.RpcError as error:
-            raise FedshotError(explain(error, self.endpoint)) from None
+    def _is_out_of_time(self) -> bool:
+        now = time.monotonic()
+        if self._keep_trying():
+            self._failing_since = now
+            return False
+        self._failing_since = self._failing_since or now
+        return now - self._failing_since >= self.endpoint.timeout
 
 
 class _Unanswered(grpc.RpcError):

@@ -17,8 +17,8 @@ OUT_OF_DATE = ("certificate is not yet valid", "certificate has expired")
 HTTP_TOO_LARGE = "status: 413"  # from a proxy; gRPC has no status of its own for it
 
 
-def is_retryable(error: BaseException) -> bool:
-    if not isinstance(error, grpc.RpcError) or error.code() not in RETRYABLE:
+def is_retryable(error: grpc.RpcError) -> bool:
+    if error.code() not in RETRYABLE:
         return False
     details = error.details() or ""
     is_final = any(sign in details for sign in (*UNTRUSTED, NO_TLS))

@@ -16,7 +16,6 @@ from fedshot_cli.output import note, print_json, progress, refuse_overwrite
 
 if TYPE_CHECKING:
     from fedshot_worker import Fleet, Receipt
-    from fedshot_worker.receipt import Refused
 
 WORKERS_PER_PROCESS = 5_000  # fewer are sent before another process could start
 
@@ -203,7 +202,7 @@ def relay(
             signals = fedshot_worker.read_signal_files(files)
             receipt = fedshot_worker.relay(signals, target, advance=advance)
             for refusal in receipt.refusals[1:]:  # the error names the first
-                _show_refusal(refusal)
+                _show(refusal)
         else:
             plan = Plan.from_file(frames)
             for path in files:
@@ -214,7 +213,7 @@ def relay(
                         target,
                         outbox=outbox,
                         advance=advance,
-                        on_refusal=_show_refusal,
+                        show=_show,
                     )
     _report(receipt, as_json, {})
     receipt.raise_if_refused()
@@ -241,8 +240,8 @@ def _facts(workers: "Fleet") -> dict[str, Any]:
     }
 
 
-def _show_refusal(refusal: "Refused") -> None:
-    note(str(refusal))
+def _show(news: object) -> None:
+    note(str(news))
 
 
 def _note_changes(receipt: "Receipt", workers: "Fleet") -> None:

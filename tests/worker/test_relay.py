@@ -46,7 +46,7 @@ def feed(process, lines):
     """Returns once the relay has taken the lines in, which it shows by naming a bad one that follows them."""
     process.stdin.write(f"{lines}bad\n")
     process.stdin.flush()
-    assert "UNREADABLE" in process.stderr.readline()
+    assert any("UNREADABLE" in line for line in process.stderr)
 
 
 def test_signals_travel_as_files_and_frames(aggregator, rows_file, tmp_path):
@@ -144,10 +144,16 @@ def test_a_relay_that_is_killed_loses_no_frame(aggregator, piped_relay, next_inp
 
 def test_frames_outlive_an_aggregator_that_is_away_or_is_the_wrong_one(aggregator):
     command = ["relay", "--frames", PLAN_FILE, "-", "--timeout", 0.2, "--server"]
-    away = error_line(*command, f"127.0.0.1:{free_port()}", stdin=lines_of(0, 5), status=1)
-    assert "the frames wait in" in away
+    away = run(*command, f"127.0.0.1:{free_port()}", stdin=lines_of(0, 5), status=1)
+    assert "the frames wait in" in away.stderr.splitlines()[-1]
     assert run_json(*command, aggregator(plan_with(seed=1)).address, status=1)["refused"] == 5
     assert run_json(*command, aggregator().address)["counted"] == 5
+
+
+def test_a_relay_says_at_once_that_the_aggregator_is_away(piped_relay):
+    relay = piped_relay(f"127.0.0.1:{free_port()}")
+    print(lines_of(0, 1), file=relay.stdin, flush=True)
+    assert relay.stderr.readline().startswith("cannot reach the aggregator")
 
 
 def test_a_refused_call_ends_a_relay_whose_pipe_is_open(aggregator):

@@ -6,7 +6,7 @@ from fedshot import limits
 from fedshot.protocol.wire import Signals, join_ids
 from fedshot.v1 import fedshot_pb2 as pb
 
-BATCH_SIGNALS = 1 << 14
+BATCH_SIGNALS = 1 << 15
 BATCH_BYTES = 1 << 20
 # Crosses 9.6 kbit/s in 14 s, yet is more than the burst that a shaped link lets through at full speed.
 FIRST_BYTES = 1 << 14

@@ -59,10 +59,12 @@ class Status(msgspec.Struct, frozen=True):
 class Client:
     """One connection. `status`, `result`, `withdraw` and `close_study` are the operator's calls.
 
-    The endpoint's timeout does not run while `keep_trying()` is true.
+    `keep_trying` is told why a call failed. While it answers True, the endpoint's timeout does not run.
     """
 
-    def __init__(self, server: Endpoint | str, *, keep_trying: Callable[[], bool] = lambda: False) -> None:
+    def __init__(
+        self, server: Endpoint | str, *, keep_trying: Callable[[str], bool] = lambda cause: False
+    ) -> None:
         self.endpoint = as_endpoint(server)
         self._keep_trying = keep_trying
         self._failing_since: float | None = None
@@ -218,14 +220,14 @@ class Client:
             try:
                 return attempt()
             except grpc.RpcError as error:
-                if not is_retryable(error) or self._is_out_of_time():
-                    raise FedshotError(explain(error, self.endpoint)) from None
+                if not is_retryable(error) or self._is_out_of_time(error):
+                    raise FedshotError(explain(error, self.endpoint, timed_out=True)) from None
             time.sleep(random.uniform(0, pause))  # so that a fleet does not come back all at once
             pause = min(2 * pause, LONGEST_PAUSE)
 
-    def _is_out_of_time(self) -> bool:
+    def _is_out_of_time(self, error: grpc.RpcError) -> bool:
         now = time.monotonic()
-        if self._keep_trying():
+        if self._keep_trying(explain(error, self.endpoint, timed_out=False)):
             self._failing_since = now
             return False
         self._failing_since = self._failing_since or now

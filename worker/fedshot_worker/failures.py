@@ -29,7 +29,7 @@ def is_too_large(error: grpc.RpcError) -> bool:
     return error.code() == StatusCode.RESOURCE_EXHAUSTED or HTTP_TOO_LARGE in (error.details() or "")
 
 
-def explain(error: grpc.RpcError, endpoint: Endpoint) -> str:
+def explain(error: grpc.RpcError, endpoint: Endpoint, *, timed_out: bool) -> str:
     address, details = endpoint.address, error.details() or ""
     if problem := next((sign for sign in OUT_OF_DATE if sign in details), None):
         now = time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime())
@@ -43,4 +43,5 @@ def explain(error: grpc.RpcError, endpoint: Endpoint) -> str:
     cause = details.rpartition("last error: ")[2].rpartition(f":{Address.parse(address).port}: ")[2]
     if not endpoint.uses_tls and "last error" in details and "refused" not in cause:
         cause += "; if it uses TLS, give --ca and a token"
-    return f"cannot reach the aggregator at {address} after {endpoint.timeout:g} s: {cause}"
+    waited = f" after {endpoint.timeout:g} s" if timed_out else ""
+    return f"cannot reach the aggregator at {address}{waited}: {cause}"

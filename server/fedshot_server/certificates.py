@@ -30,12 +30,12 @@ def write_certificates(folder: Path, hosts: Iterable[str]) -> None:
     authority_id = x509.SubjectKeyIdentifier.from_public_key(authority_key.public_key())
 
     def sign(path: Path, builder: x509.CertificateBuilder, days: int) -> None:
-        now = datetime.now(UTC)
+        start = datetime.now(UTC) - timedelta(days=1)  # devices' clocks drift
         certificate = (
             builder.issuer_name(_name("fedshot CA"))
             .serial_number(x509.random_serial_number())
-            .not_valid_before(now - timedelta(days=1))  # devices' clocks drift
-            .not_valid_after(now + timedelta(days=days))
+            .not_valid_before(start)
+            .not_valid_after(start + timedelta(days=days, seconds=-1))  # that last second counts too
             .sign(authority_key, hashes.SHA256())
         )
         write_private(path, certificate.public_bytes(serialization.Encoding.PEM))

@@ -18,6 +18,7 @@ x-settings: &settings
   STUDY: ${STUDY:-}
   DATA: ${DATA:-}
   FEDSHOT_SERVER: aggregator:50051
+  no_grpc_proxy: aggregator # Docker hands the host's proxy to every container, and none can reach this network
 
 x-service: &service
   image: fedshot:local

@@ -36,7 +36,8 @@ class Sandbox:
             networking_config={self.name: self.client.api.create_endpoint_config(aliases=[role])},
             mounts=[docker.types.Mount("/state", None)],
             working_dir="/state",
-            environment={"FEDSHOT_OUTBOX": "/state"},
+            # Docker hands the host's proxy to every container, and no proxy can reach this network.
+            environment={"FEDSHOT_OUTBOX": "/state", "no_grpc_proxy": "aggregator"},
             read_only=True,
             cap_drop=["ALL"],
             security_opt=["no-new-privileges:true"],

@@ -38,6 +38,7 @@ spec:
             - --token-file=/secrets/token
             - --timeout=inf
           env:
+            - { name: no_grpc_proxy, value: aggregator.fedshot.svc } # in case the cluster gives pods a proxy
             - name: FEDSHOT_ID
               valueFrom:
                 fieldRef: { fieldPath: spec.nodeName }

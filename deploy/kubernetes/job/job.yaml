@@ -44,6 +44,7 @@ spec:
             - --token-file=/secrets/token
             - --timeout=600
           env:
+            - { name: no_grpc_proxy, value: aggregator.fedshot.svc } # in case the cluster gives pods a proxy
             - name: FEDSHOT_ID
               valueFrom:
                 fieldRef: { fieldPath: "metadata.annotations['batch.kubernetes.io/job-completion-index']" }

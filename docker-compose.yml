@@ -61,6 +61,7 @@ services:
       - --listen=0.0.0.0:50051
       - --credentials=/secrets/aggregator
       - --exit-on-close
+      - --force # past its deadline, a run still ends with a report
     restart: on-failure:5
     healthcheck:
       test: [CMD, fedshot, health, --ca=/secrets/aggregator/ca.pem]

@@ -254,7 +254,7 @@ def whole_study(folder, case, state, *options):
         fleet = command(
             *FEDSHOT, "fleet", folder / "rows.parquet", "--server", address, "--outbox", outbox, *options
         )
-        client.close_study()
+        client.close_study(force=True)
         assert client.result().workers == case.m
         return fleet + so_far(process)
 

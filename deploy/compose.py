@@ -31,8 +31,9 @@ from fedshot_cli.main import app, main
 from fedshot_cli.options import Json
 from fedshot_cli.output import note, show_result
 from fedshot_server import TokenKey, load_plan, make_credentials, read_result
+from fedshot_server.state.head import Stage
+from fedshot_server.state.opening import open_to_read
 from fedshot_server.stores import open_store
-from fedshot_server.stores.base import OPEN
 from fedshot_worker import Client, Endpoint, Fleet, Receipt
 from fedshot_worker.job import Job
 
@@ -133,7 +134,7 @@ def is_finished() -> bool:
     if not STATE.exists():
         return False
     with closing(open_store(STATE, serving=False)) as store, store.transaction():
-        return store.exists() and store.head().stage != OPEN
+        return store.exists() and open_to_read(store).head().stage is not Stage.OPEN
 
 
 @app.command()
@@ -189,7 +190,7 @@ def report(server: Server, as_json: Json = False) -> None:
     if not is_finished():
         wait_for_workers()
         with Client(endpoint(server, SECRETS / "operator/operator.token")) as client:
-            client.close_study()
+            client.close_study(force=True)  # every worker has sent, and the verdict is printed
     result, reference = read_result(STATE), msgspec.json.decode(REFERENCE.read_bytes(), type=Reference)
     if not result.estimate:
         raise FedshotError("the study closed before any signal was counted")

@@ -15,7 +15,7 @@ from fedshot.protocol.estimator import Wave
 from fedshot.protocol.noise import worker_keys
 from fedshot.protocol.plan import Plan
 from fedshot.protocol.steps import encode_rows, tally_payloads
-from fedshot.protocol.wire import Signals
+from fedshot.protocol.wire import Signals, join_ids
 from fedshot.results.decoding import decode_result
 from fedshot.study.draft import draft_study
 from fedshot.v1 import fedshot_pb2 as pb
@@ -35,6 +35,18 @@ def plan_with(**keys):
 
 def drafted(columns, **keys):
     return plan_study(draft_study(columns, "y ~ x", **keys))
+
+
+def exact_plan(**keys):
+    """For four rows a worker. Its result is reliable once a few dozen have sent."""
+    return drafted(
+        table(4000), **{"method": "surrogate", "workers": 1000, "mean_rows": 4, "max_rows": 4} | keys
+    )
+
+
+def edited(plan, **keys):
+    """As if its study file had been edited."""
+    return plan_study(msgspec.structs.replace(plan.study, **keys))
 
 
 def plan_file(folder, plan):
@@ -78,6 +90,13 @@ def offline_result(plan, signals):
     estimator = build_estimator(plan)
     tally = tally_payloads(estimator, signals.table, worker_keys(signals.ids))
     return as_json(decode_result([Wave(estimator, tally)]))
+
+
+def outcomes_of(address, signals):
+    request = pb.SubmitBatchRequest(
+        plan=signals.plan, bits=signals.bits, workers=join_ids(signals.ids), payloads=signals.payloads
+    )
+    return list(stub_of(address).SubmitBatch(request, timeout=60).outcomes)
 
 
 def as_json(result):

@@ -1,5 +1,7 @@
 import os
+import subprocess
 from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 from threadpoolctl import threadpool_limits
@@ -37,6 +39,30 @@ def state(request, tmp_path):
     if request.param == "sqlite":
         return str(tmp_path / "state.db")
     return request.getfixturevalue("postgres").new_database()
+
+
+@pytest.fixture
+def found_in_files(state, request):
+    """found_in_files(values) counts those that are anywhere in the files of `state`, in use or not."""
+
+    def files():
+        if "://" not in state:
+            return Path(state).parent.glob("state.db*")
+        import psycopg
+
+        with psycopg.connect(state) as connection:
+            connection.execute("CHECKPOINT")
+            [(database,)] = connection.execute(
+                "SELECT oid FROM pg_database WHERE datname = current_database()"
+            )
+        return (request.getfixturevalue("postgres").folder / f"data/base/{database}").iterdir()
+
+    def found_in_files(values):
+        # In another process: closing a SQLite file here would drop the locks of an aggregator in this one.
+        content = subprocess.run(["cat", *files()], capture_output=True).stdout
+        return sum(bytes(value) in content for value in values)
+
+    return found_in_files
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 import shutil
 import signal
 import socket
@@ -10,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import contextmanager
 from importlib.resources import files
 from pathlib import Path
 
@@ -91,11 +93,14 @@ class Served:
         return os.pread(self._log.fileno(), 1 << 24, 0).decode()
 
     def start(self):
-        starts = self.log.count("serving")
+        starts = self._starts()
         self.process = start(*self._arguments, stderr=self._log, **self._options)
-        wait_for(lambda: self.log.count("serving") > starts or self.process.poll() is not None)
+        wait_for(lambda: self._starts() > starts or self.process.poll() is not None)
         assert self.process.poll() is None, self.log
         return self
+
+    def _starts(self):
+        return len(re.findall(r"event\W+serving", self.log))
 
     def kill(self):
         """kill -9, of its whole process group."""
@@ -110,23 +115,38 @@ class Served:
         return self.process.returncode
 
 
+def _own_folder(name):
+    """A temporary folder, and the start of a command that runs as its owner."""
+    folder = Path(tempfile.mkdtemp(prefix=f"fedshot-{name}-"))
+    if os.geteuid() != 0:
+        return folder, []
+    # Database servers refuse to run as root. Popen's `user` would fork, which can crash while gRPC is in use.
+    shutil.chown(folder, "nobody")
+    return folder, ["setpriv", "--reuid=nobody", "--regid=65534", "--clear-groups"]
+
+
+def postgres_program(name):
+    folders = [*sorted(Path("/usr/lib/postgresql").glob("*/bin")), os.environ["PATH"], "/usr/sbin"]
+    return shutil.which(name, path=os.pathsep.join(map(str, folders))) or unavailable(
+        f"{name} is not installed"
+    )
+
+
 class Postgres:
-    def __init__(self):
-        debian = sorted(Path("/usr/lib/postgresql").glob("*/bin"))
-        found = shutil.which("pg_ctl", path=os.pathsep.join([*map(str, debian), os.environ["PATH"]]))
-        if found is None:
-            unavailable("PostgreSQL is not installed")
-        self._pg_ctl, self._port, self._databases = found, free_port(), 0
-        self._as_user = []
-        self.folder = Path(tempfile.mkdtemp(prefix="fedshot-postgres-"))
-        if os.geteuid() == 0:
-            # It refuses to run as root. Popen's `user` would fork, which can crash while gRPC is in use.
-            shutil.chown(self.folder, "nobody")
-            self._as_user = ["setpriv", "--reuid=nobody", "--regid=65534", "--clear-groups"]
-        self._control("init", "-o", "--username=fedshot --auth=trust --no-sync --no-locale --encoding=UTF8")
+    def __init__(self, standby_of=None):
+        self._pg_ctl, self.port, self._databases = postgres_program("pg_ctl"), free_port(), 0
+        self.folder, self._as_user = _own_folder("postgres")
+        if standby_of is None:
+            self._control(
+                "init", "-o", "--username=fedshot --auth=trust --no-sync --no-locale --encoding=UTF8"
+            )
+        else:
+            copy = f"-h 127.0.0.1 -p {standby_of.port} -U fedshot -D data -R --no-sync --checkpoint=fast"
+            command = [*self._as_user, postgres_program("pg_basebackup"), *copy.split()]
+            subprocess.run(command, cwd=self.folder, check=True)
 
     def start(self):
-        options = f"-h 127.0.0.1 -p {self._port} -c unix_socket_directories="
+        options = f"-h 127.0.0.1 -p {self.port} -c unix_socket_directories="
         self._control("start", "-l", self.folder / "log", "-o", options)
 
     def crash(self):
@@ -140,7 +160,7 @@ class Postgres:
         import psycopg
 
         self._databases += 1
-        server = f"postgresql://fedshot@127.0.0.1:{self._port}"
+        server = f"postgresql://fedshot@127.0.0.1:{self.port}"
         with psycopg.connect(f"{server}/postgres", autocommit=True) as connection:
             connection.execute(f"CREATE DATABASE study{self._databases}")
         return f"{server}/study{self._databases}"
@@ -148,3 +168,27 @@ class Postgres:
     def _control(self, *arguments):
         command = [*self._as_user, self._pg_ctl, "-D", self.folder / "data", "--wait", "--silent", *arguments]
         subprocess.run(command, cwd=self.folder, check=True)
+
+
+@contextmanager
+def pgbouncer(postgres):
+    """Yields the port of a pooler in transaction mode, which hands out its sessions in turn."""
+    program, port = postgres_program("pgbouncer"), free_port()
+    folder, as_user = _own_folder("pgbouncer")
+    (folder / "pgbouncer.ini").write_text(
+        f"[databases]\n* = host=127.0.0.1 port={postgres.port} user=fedshot\n"
+        f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\nauth_type = any\n"
+        "pool_mode = transaction\ndefault_pool_size = 3\nserver_round_robin = 1\n"
+    )
+
+    def listens():
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", port)) == 0
+
+    with subprocess.Popen([*as_user, program, "--quiet", "pgbouncer.ini"], cwd=folder) as process:
+        try:
+            wait_for(listens)
+            yield port
+        finally:
+            process.kill()
+            shutil.rmtree(folder)

@@ -41,6 +41,6 @@ def demo(
                 receipt = fleet.send(processes=processes, advance=advance)
             receipt.raise_if_refused()
             with Client(aggregator.address) as operator:
-                operator.close_study()
+                operator.close_study(force=True)
                 result = with_pooled(operator.result(), fleet.plan, fleet.job.rows)
     show_result(result, as_json=as_json, report=report, rows=fleet.note)

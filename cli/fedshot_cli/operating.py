@@ -1,5 +1,6 @@
 """The operator's commands: `status`, `withdraw`, `close` and `health`."""
 
+import secrets
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
@@ -35,15 +36,22 @@ def status(
 def withdraw(
     worker: Annotated[str, Argument(metavar="ID", help="The worker's id.")],
     connection: OperatorConnection,
+    allow_same: Annotated[
+        bool, Option("--allow-same", help="Let a signal that was withdrawn count again, if it is sent again.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Take a worker's signal out of the study and erase it, so that the worker can send another."""
     from fedshot.protocol.wire import checked_id
-    from fedshot_worker import Client
+    from fedshot.v1 import fedshot_pb2 as pb
+    from fedshot_worker import Client, Status
 
     checked_id(worker)
+    request = pb.WithdrawRequest(worker=worker, request=secrets.randbits(64), allow_same=allow_same)
     with Client(connection.endpoint()) as client:
-        _show(client.withdraw(worker), as_json)
+        _show(Status.of(client._call(client._stub.Withdraw, request, "operator").status), as_json)
+    if not allow_same:
+        note("The same signal is refused from now on. To accept it again, repeat this with --allow-same.")
 
 
 def close(
@@ -86,6 +94,8 @@ def _describe(status: "Status") -> str:
     expected = f" of {status.expected_workers:,}" if status.expected_workers else ""
     waves = f" under {len(status.waves)} plans" if len(status.waves) > 1 else ""
     stage = "closed" if status.closed else "open"
+    missing = f"; missing: {', '.join(status.missing)}" if status.missing else ""
     return printable(
         f"{stage}: {status.workers:,}{expected} workers counted{waves} ({status.method}, {status.bits} bits)"
+        f"{missing}"
     )

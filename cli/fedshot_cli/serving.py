@@ -4,6 +4,7 @@ import gc
 import os
 import signal
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -57,6 +58,7 @@ def serve(
     linger: Annotated[
         float, Option(metavar="SECONDS", min=0, help="Before that exit, answer retries for this long.")
     ] = 3.0,
+    force: Annotated[bool, Option("--force", help="Serve although the deadline has passed.")] = False,
     settings: Settings = None,
     as_json: Json = False,
 ) -> None:
@@ -76,6 +78,7 @@ def serve(
         credentials=_server_credentials(credentials, cert, key, token_key_file),
         metrics=metrics,
         log=log,
+        force=force,
     ) as aggregator:
         gc.freeze()  # or each full collection would walk every imported library
         exit_time = None
@@ -166,4 +169,7 @@ def _allow_many_connections() -> None:
         import resource
 
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 1 << 16)), hard))
+        for wanted in (1 << 16, 10_240):  # older macOS refuses more than the second, whatever its hard limit
+            with suppress(ValueError, OSError):
+                resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, wanted)), hard))
+                return

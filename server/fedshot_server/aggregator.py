@@ -1,4 +1,4 @@
-"""Running an aggregator, and reading a result from its state."""
+"""Running an aggregator."""
 
 import asyncio
 import sys
@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Self
 
 import grpc
-import msgspec
 import prometheus_client
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
@@ -23,11 +22,12 @@ from fedshot.results.result import Result
 from fedshot.study import Study
 from fedshot.system.address import DEFAULT_ADDRESS, Address
 from fedshot_server.credentials import ServerCredentials
-from fedshot_server.ledger import Ledger, encoded_result
+from fedshot_server.ledger import Ledger
 from fedshot_server.monitor import LogFormat, Monitor
 from fedshot_server.plans import load_plan
 from fedshot_server.service import Service
 from fedshot_server.stores import open_store
+from fedshot_server.tallies import read_result
 from fedshot_server.writer import TICK_SECONDS, Writer
 
 if sys.platform == "win32":
@@ -55,6 +55,7 @@ class Aggregator:
 
     `study` is a study, a plan, or the path of a file with either. `state` is a file's path or a PostgreSQL
     URL; starting again on the same one resumes. Port 0 takes a free port: see `address`.
+    `force` allows a deadline that has passed.
     """
 
     def __init__(
@@ -66,6 +67,7 @@ class Aggregator:
         credentials: ServerCredentials | None = None,
         metrics: str | None = None,
         log: LogFormat | None = None,
+        force: bool = False,
     ) -> None:
         address = Address.parse(listen)
         if credentials is None and not address.is_loopback:
@@ -75,10 +77,9 @@ class Aggregator:
             )
         plan = study if isinstance(study, Plan) else load_plan(study)
         self._stopping = threading.Event()
-        self._frozen = threading.Event()
+        self._finished = threading.Event()
         with ExitStack() as resources:
-            self._ledger = Ledger(resources.enter_context(closing(open_store(state))), plan)
-            self._ledger.refresh()
+            self._ledger = Ledger(resources.enter_context(closing(open_store(state))), plan, force)
             self._monitor = Monitor(self._ledger, log)
             self.metrics_address = metrics and self._export_metrics(Address.parse(metrics), resources)
 
@@ -96,7 +97,7 @@ class Aggregator:
             tls=credentials is not None,
             method=self.plan.method,
             bits=self.plan.bits,
-            workers=self._ledger.workers,
+            workers=self._ledger.head.workers,
             **({"metrics": self.metrics_address} if metrics else {}),
         )
 
@@ -112,8 +113,8 @@ class Aggregator:
         return self._ledger.latest
 
     def wait_until_closed(self, timeout: float | None = None) -> bool:
-        """Whether the study has closed, and its result is frozen, by the end of the wait."""
-        return self._frozen.wait(timeout)
+        """Whether the study has closed by the end of the wait, with its result frozen or its signals held."""
+        return self._finished.wait(timeout)
 
     def result(self) -> Result:
         """The frozen result, or the result so far. It can also be read after `stop`."""
@@ -163,25 +164,17 @@ class Aggregator:
                 reported = self._monitor.healthy
                 for name in ("", SERVICE):
                     await probe.set(name, statuses.SERVING if reported else statuses.NOT_SERVING)
-            if self._ledger.frozen:
-                self._frozen.set()
+            if self._ledger.finished:
+                self._finished.set()
+            else:
+                self._finished.clear()
             await asyncio.sleep(TICK_SECONDS)
 
         await probe.enter_graceful_shutdown()
         service.drain()
         await server.stop(DRAIN_SECONDS)
         await writer.stop()
-        self._monitor.log.info("stopped", workers=self._ledger.workers)
-
-
-def read_result(state: str | Path) -> Result:
-    """The result in a state, whether or not an aggregator is running on it."""
-    with closing(open_store(state, serving=False)) as store:
-        ledger = Ledger(store)
-        waves = None if ledger.frozen_result() else ledger.waves()
-        return msgspec.json.decode(
-            encoded_result(waves) if waves else ledger.frozen_result() or b"", type=Result
-        )
+        self._monitor.log.info("stopped", workers=self._ledger.head.workers)
 
 
 def _bind(server: grpc.aio.Server, address: Address, credentials: ServerCredentials | None) -> Address:

@@ -1,6 +1,7 @@
 """Logs, metrics and health. They hold counts and causes: never an id, a payload or a token."""
 
 import sys
+import time
 import traceback
 from collections.abc import Sequence
 from typing import Literal, TextIO
@@ -13,8 +14,12 @@ from fedshot.errors import FedshotError
 from fedshot.protocol.wire import OUTCOME_NAMES
 from fedshot_server.ledger import Ledger
 from fedshot_server.screening import Outcomes
+from fedshot_server.state.head import Stage
 
 LogFormat = Literal["text", "json"]
+
+STALLED_SECONDS = 30.0  # that one transaction may take, before the store is taken to hang
+WAYS_ON = "withdraw a signal, serve with a later deadline or a larger close_after, or close it for good"
 
 
 class Monitor:
@@ -23,6 +28,8 @@ class Monitor:
         self.registry = registry = CollectorRegistry()
         self._ledger = ledger
         self._failures: dict[str, str] = {}  # the cause, by the activity that is failing
+        self._logged_wave, self._logged_stage = ledger.latest.wave, Stage.OPEN
+        self._logged_obstacle: str | None = None
 
         ProcessCollector(registry=registry)
         self.commit_seconds = Histogram(
@@ -31,30 +38,45 @@ class Monitor:
         self._signals = Counter("fedshot_signals", "Signals by outcome", ["outcome"], registry=registry)
         self.failed_calls = Counter("fedshot_failed_calls", "Calls by status", ["status"], registry=registry)
         for name, meaning, read in [
-            ("workers", "Workers counted, by all replicas", lambda: ledger.workers),
-            ("plans", "Plans so far", lambda: len(ledger.estimators)),
-            ("closed", "1 once the study is closed", lambda: ledger.closed),
-            ("failing", "1 while the state cannot be used", lambda: bool(self._failures)),
+            ("workers", "Workers counted, by all replicas", lambda: ledger.head.workers),
+            ("plans", "Plans so far", lambda: len(ledger.head.counts)),
+            ("closed", "1 once the study is closed", lambda: ledger.head.closed),
+            ("failing", "1 while the state cannot be used", lambda: bool(self._failures) or not self.healthy),
         ]:
             Gauge(f"fedshot_{name}", meaning, registry=registry).set_function(read)
 
     @property
     def healthy(self) -> bool:
         """A failed commit does not count: a replica that is sent no signal could never recover from it."""
-        return "upkeep" not in self._failures
+        since = self._ledger.mirror.waiting_since
+        is_stalled = since is not None and time.monotonic() - since > STALLED_SECONDS
+        return "upkeep" not in self._failures and not is_stalled
 
     def count(self, outcomes: Sequence[Outcomes]) -> None:
         for outcome, count in enumerate(np.bincount(np.concatenate(outcomes)).tolist()):
             if count:
                 self._signals.labels(OUTCOME_NAMES[outcome].lower()).inc(count)
 
-    def moved_on(self) -> None:
-        ledger = self._ledger
-        if ledger.frozen:
-            erased = not ledger.study.keep_signals
-            self.log.info("closed", workers=ledger.workers, signals_erased=erased)
-        else:
-            self.log.info("new plan", wave=ledger.latest.wave, workers=ledger.workers)
+    def log_progress(self) -> None:
+        """What has changed since the last call."""
+        ledger, head = self._ledger, self._ledger.head
+        if ledger.latest.wave != self._logged_wave:
+            self._logged_wave = ledger.latest.wave
+            self.log.info("new plan", wave=ledger.latest.wave, workers=head.workers)
+        if ledger.scrub_obstacle != self._logged_obstacle:
+            self._logged_obstacle = ledger.scrub_obstacle
+            if ledger.scrub_obstacle:
+                self.log.info("erasing from the files has to wait", cause=ledger.scrub_obstacle)
+            else:
+                self.log.info("erased from the files")
+        if head.stage is not self._logged_stage and (ledger.finished or not head.closed):
+            self._logged_stage = head.stage
+            if head.stage is Stage.OPEN:
+                self.log.info("open again", workers=head.workers)
+            elif head.stage is Stage.HELD:
+                self.log.info("closed", workers=head.workers, signals_erased=False, next=WAYS_ON)
+            else:
+                self.log.info("closed", workers=head.workers, signals_erased=head.erased)
 
     def failed(self, activity: str, error: Exception) -> None:
         """Logs once for as long as the cause stays the same."""

@@ -1,5 +1,7 @@
 """The checks on signals that need no knowledge of who was counted. All work on whole batches."""
 
+from functools import lru_cache
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -26,9 +28,17 @@ def screen(estimator: Estimator | None, signals: Signals) -> Outcomes:
     if signals.bits != estimator.layout.bits or len(signals.payloads) != len(signals) * signals.width:
         return np.full(len(signals), pb.WRONG_LENGTH, np.uint8)
     outcomes = OUTCOME_OF_FAULT[find_faults(estimator, signals.table)]
+    if (sites := estimator.plan.study.sites) is not None:
+        listed = listed_ids(sites)
+        outcomes[[worker not in listed for worker in signals.ids]] = pb.UNLISTED
     outcomes[~valid_ids(signals.ids)] = pb.BAD_ID
     sound = outcomes == pb.COUNTED
     if estimator.plan.admit < 1 and sound.any():
         admitted = estimator.plan.admits(worker_keys(signals.select(sound).ids))
         outcomes[sound] = np.where(admitted, pb.COUNTED, pb.NOT_ADMITTED)
     return outcomes
+
+
+@lru_cache(maxsize=8)
+def listed_ids(sites: tuple[str, ...]) -> frozenset[bytes]:
+    return frozenset(site.encode() for site in sites)

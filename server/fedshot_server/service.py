@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 import grpc
+import msgspec
 from google.protobuf.message import DecodeError, Message
 from grpc import StatusCode
 
@@ -23,10 +24,13 @@ from fedshot.protocol.wire import (
     split_ids,
     token_claim,
 )
+from fedshot.results.result import Result
 from fedshot.v1 import fedshot_pb2 as pb
+from fedshot_server.counting import NotCounted, TooLate
 from fedshot_server.credentials import TokenKey
-from fedshot_server.ledger import encoded_result
+from fedshot_server.ending import Unreliable
 from fedshot_server.monitor import Monitor, describe
+from fedshot_server.screening import listed_ids
 from fedshot_server.stores import StoreError
 from fedshot_server.writer import Overloaded, Writer
 
@@ -42,6 +46,7 @@ REFUSAL_STATUS: dict[int, StatusCode] = {
     pb.CLOSED: StatusCode.FAILED_PRECONDITION,
     pb.UNKNOWN_PLAN: StatusCode.FAILED_PRECONDITION,
     pb.NOT_ADMITTED: StatusCode.FAILED_PRECONDITION,
+    pb.UNLISTED: StatusCode.FAILED_PRECONDITION,
 }
 RECEIPTS: dict[int, pb.SubmitResponse] = {
     outcome: pb.SubmitResponse(outcome=outcome) for outcome in (pb.COUNTED, pb.ALREADY_COUNTED)
@@ -75,6 +80,7 @@ class Service:
                 "SubmitBatch": self._handler(self.submit_batch, pb.SubmitBatchRequest, ["relay"]),
                 "GetStatus": self._handler(self.get_status, pb.GetStatusRequest, ["operator"]),
                 "GetResult": self._handler(self.get_result, pb.GetResultRequest, ["operator"]),
+                "Withdraw": self._handler(self.withdraw, pb.WithdrawRequest, ["operator"]),
                 "Close": self._handler(self.close, pb.CloseRequest, ["operator"]),
             },
         )
@@ -88,14 +94,17 @@ class Service:
         if request.worker and not is_valid_id(request.worker.encode()):
             raise Refusal.of(pb.BAD_ID)
         ledger = self._ledger
+        sites = ledger.latest.study.sites
+        if request.worker and sites is not None and request.worker.encode() not in listed_ids(sites):
+            raise Refusal.of(pb.UNLISTED)
         if request.worker and ledger.latest.has_waves:
             turn = float(ledger.latest.noise(worker_keys([request.worker.encode()])).turns()[0])
             if not await self._hold_until_admitted(turn):
                 # Back well before its wave can go quiet, and the sooner the nearer its turn is.
-                wait = ledger.study.patience / 2 * max(0.1, 1 - ledger.latest.admit / max(turn, 1e-9))
-                return pb.GetPlanResponse(wait_seconds=min(wait, LONGEST_WAIT), run=ledger.run)
+                wait = ledger.head.terms.patience / 2 * max(0.1, 1 - ledger.latest.admit / max(turn, 1e-9))
+                return pb.GetPlanResponse(wait_seconds=min(wait, LONGEST_WAIT), run=ledger.head.run)
             ledger.quiet.handed_out += 1
-        return pb.GetPlanResponse(plan=ledger.latest.data, run=ledger.run)
+        return pb.GetPlanResponse(plan=ledger.latest.data, run=ledger.head.run)
 
     async def submit(self, request: pb.SubmitRequest) -> pb.SubmitResponse:
         payload, bits = request.payload, request.bits
@@ -122,41 +131,51 @@ class Service:
         return pb.SubmitBatchResponse(outcomes=outcomes)
 
     async def get_status(self, request: pb.GetStatusRequest) -> pb.GetStatusResponse:
-        return await self._writer.call(self._status)
+        return await self._writer.call(self._ledger.status)
 
     async def get_result(self, request: pb.GetResultRequest) -> pb.GetResultResponse:
-        ledger, call = self._ledger, self._writer.call
-        async with self._decoding:
-            if waves := await call(ledger.waves):
-                result = await asyncio.to_thread(encoded_result, waves)  # while signals keep arriving
-            else:
-                result = await call(lambda: ledger.frozen_result() or b"")
-        return pb.GetResultResponse(result=result.decode())
+        if result := await self._result_so_far():
+            return pb.GetResultResponse(result=msgspec.json.encode(result).decode())
+        return pb.GetResultResponse(result=(await self._writer.call(self._ledger.frozen_result)).decode())
+
+    async def withdraw(self, request: pb.WithdrawRequest) -> pb.WithdrawResponse:
+        worker = request.worker.encode()
+        if not is_valid_id(worker):
+            raise Refusal.of(pb.BAD_ID)
+        await self._writer.call(self._ledger.withdraw, worker, request.request, request.allow_same)
+        status = await self._writer.call(self._ledger.status)
+        self._monitor.log.info("withdrawn", workers=status.workers)
+        return pb.WithdrawResponse(status=status)
 
     async def close(self, request: pb.CloseRequest) -> pb.CloseResponse:
-        await self._writer.call(self._ledger.close)
-        return pb.CloseResponse(status=await self._writer.call(self._status))
+        if not request.force:  # asked first, so that no worker is turned away by a close that is refused
+            result = await self._result_so_far()
+            if result and not result.reliable:
+                raise Unreliable(result)
+        await self._writer.call(self._ledger.close, request.force)
+        return pb.CloseResponse(status=await self._writer.call(self._ledger.status))
 
-    def _status(self) -> pb.GetStatusResponse:
-        ledger = self._ledger
-        ledger.refresh()
-        return pb.GetStatusResponse(
-            workers=ledger.workers,
-            closed=ledger.closed,
-            expected_workers=ledger.study.workers or 0,
-            waves=ledger.counts,
-            method=ledger.latest.method,
-            bits=ledger.latest.bits,
-        )
+    async def _result_so_far(self) -> Result | None:
+        """None once it is frozen. Signals keep arriving while it is decoded."""
+
+        async def decode() -> Result | None:
+            snapshot = await self._writer.call(self._ledger.mirror.snapshot)
+            return await asyncio.to_thread(self._ledger.decoder.result, snapshot) if snapshot else None
+
+        # A thread cannot be cancelled, so the turn ends with the decode, even if its caller has given up.
+        await self._decoding.acquire()
+        decoding = asyncio.create_task(decode())
+        decoding.add_done_callback(lambda _: self._decoding.release())
+        return await asyncio.shield(decoding)
 
     async def _hold_until_admitted(self, turn: float) -> bool:
         """A closed study admits everyone, so that Submit can tell each whether it was counted."""
         ledger = self._ledger
 
         def admitted() -> bool:
-            most = most_answers(ledger.study.workers or 0, sum(ledger.counts[:-1]))
-            has_room = ledger.quiet.handed_out < most or len(ledger.counts) >= limits.MAX_PLANS
-            return (turn < ledger.latest.admit and has_room) or ledger.closed
+            most = most_answers(ledger.latest.study.workers or 0, sum(ledger.head.counts[:-1]))
+            has_room = ledger.quiet.handed_out < most or len(ledger.head.counts) >= limits.MAX_PLANS
+            return (turn < ledger.latest.admit and has_room) or ledger.head.closed
 
         if not self._writer.idle.is_set():  # a better plan may be on its way
             with suppress(TimeoutError):
@@ -167,12 +186,12 @@ class Service:
         self._held += 1
         try:
             with suppress(TimeoutError):
-                async with asyncio.timeout(min(1.5 * ledger.study.patience, LONGEST_HOLD)):
+                async with asyncio.timeout(min(1.5 * ledger.head.terms.patience, LONGEST_HOLD)):
                     while not (admitted() or self._draining or self._held > limits.MAX_QUEUED_CALLS):
                         ledger.quiet.add_waiter(turn, ledger.latest.admit)
                         await self._writer.news.wait()
                         # If the new plan has no room for all, it goes by turn and not by order of arrival.
-                        await asyncio.sleep(turn * min(ledger.study.patience / 10, PLANNING_SECONDS))
+                        await asyncio.sleep(turn * min(ledger.head.terms.patience / 10, PLANNING_SECONDS))
         finally:
             self._held -= 1
         return admitted()
@@ -225,6 +244,10 @@ def _refusal_for(error: Exception) -> Refusal:
             return error
         case DecodeError():
             return Refusal(StatusCode.INVALID_ARGUMENT, "the request is not a valid message")
+        case NotCounted():
+            return Refusal(StatusCode.NOT_FOUND, str(error))
+        case TooLate() | Unreliable():
+            return Refusal(StatusCode.FAILED_PRECONDITION, str(error))
         case Overloaded():  # RESOURCE_EXHAUSTED is gRPC's word for a message that is too large
             return Refusal(StatusCode.UNAVAILABLE, str(error))
         case StoreError():

@@ -139,11 +139,11 @@ class Writer:
         return outcomes, self.ledger.has_work()
 
     async def _work_forever(self) -> None:
-        seen, pause = (self.ledger.latest, False), FIRST_RETRY_SECONDS
+        seen, pause = (self.ledger.latest.wave, False), FIRST_RETRY_SECONDS
         while True:
             self._work_is_due.clear()
             try:
-                worked = await self.call(self._work)
+                worked = await self.call(self.ledger.work)
             except Exception as error:
                 self._monitor.failed("upkeep", error)
                 self.idle.set()
@@ -152,21 +152,14 @@ class Writer:
                 continue
             pause = FIRST_RETRY_SECONDS
             self._monitor.succeeded("upkeep")
-            now = (self.ledger.latest, self.ledger.frozen)
-            if now[0] is not seen[0] or now[1] != seen[1]:
+            self._monitor.log_progress()
+            if seen != (now := (self.ledger.latest.wave, self.ledger.head.closed)):
                 seen = now
-                self._monitor.moved_on()
                 self.announce()
             if not worked:
                 self.idle.set()
                 with suppress(TimeoutError):
                     await asyncio.wait_for(self._work_is_due.wait(), TICK_SECONDS)
-
-    def _work(self) -> bool:
-        self.ledger.refresh()
-        if has_work := self.ledger.has_work():
-            self.ledger.work()
-        return has_work
 
 
 def _resolve(future: asyncio.Future[T], value: T) -> None:

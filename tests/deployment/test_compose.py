@@ -135,9 +135,11 @@ def test_a_run_that_was_interrupted_while_closing_gives_its_result(project):
     counted = wait_for(project.counted, 200)
     project.kill()
     script = """
+from fedshot_server.state.head import Stage
+from fedshot_server.state.tables import Tables
 from fedshot_server.stores import open_store
-with (store := open_store("/state/current/state.db")).transaction():
-    store.mark_closed()
+with (tables := Tables(open_store("/state/current/state.db"))).store.transaction():
+    tables.save_head(tables.head().changed(stage=Stage.CLOSING, forced=True))
 """
     output_of(
         *project.command, "run", "--rm", "--no-deps", "-T", "--entrypoint=python", "report", "-", input=script

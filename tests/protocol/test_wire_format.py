@@ -289,7 +289,7 @@ def test_random_bytes_never_crash_the_aggregator(aggregator, method):
         <= {"OK", "INVALID_ARGUMENT", "FAILED_PRECONDITION", "ALREADY_EXISTS"}
     )
     with Client(address) as client:
-        assert client.close_study().workers == client.result().workers
+        assert client.close_study(force=True).workers == client.result().workers
         assert np.isfinite(list(client.result().estimate.values())).all()
 
 

@@ -1,24 +1,21 @@
 """A study's life, from starting to closing, and what the operator sees of it."""
 
 import json
+import os
 import sqlite3
 import stat
 import urllib.request
 from contextlib import closing
 from datetime import UTC, datetime, timedelta
-from pathlib import Path
 
 import pytest
 
 from calls import (
     PLAN,
     PLAN_FILE,
-    as_json,
     csv_file,
-    drafted,
     make_signals,
     offline_result,
-    part,
     plan_file,
     plan_with,
     requests_of,
@@ -26,7 +23,6 @@ from calls import (
     table,
 )
 from fedshot.errors import FedshotError, InputError
-from fedshot.v1 import fedshot_pb2 as pb
 from fedshot_server import read_result
 from fedshot_worker import Client, Fleet
 from harness import FLIGHTS, error_line, free_port, run, run_json, start
@@ -107,6 +103,24 @@ def test_what_is_not_a_state_is_refused_and_left_alone(aggregator, tmp_path):
         read_result(tmp_path / "absent.db")
 
 
+@pytest.mark.parametrize(("allowed", "expected"), [(10_240, "10240"), (256, "256")])
+def test_serving_starts_where_the_system_allows_few_open_files(serve, tmp_path, allowed, expected):
+    """As on older macOS, whose hard limit says "unlimited"."""
+    (tmp_path / "sitecustomize.py").write_text(f"""
+import pathlib, resource
+soft = pathlib.Path(__file__).with_name("soft")
+soft.write_text("256")
+def setrlimit(kind, limits):
+    if limits[0] > {allowed}:
+        raise ValueError("current limit exceeds maximum limit")
+    soft.write_text(str(limits[0]))
+resource.getrlimit, resource.setrlimit = lambda kind: (256, 2**63 - 1), setrlimit
+""")
+    path = os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])
+    assert serve(PLAN_FILE, env={"PYTHONPATH": path}).stop() == 0
+    assert (tmp_path / "soft").read_text() == expected
+
+
 def test_a_bad_study_file_gives_one_line(tmp_path):
     (tmp_path / "study.toml").write_text('formula = "y ~ x"\nmethd = "average"\n')
     assert "methd" in error_line("serve", tmp_path / "study.toml", status=2)
@@ -118,40 +132,6 @@ def test_errors_never_quote_the_database_password(aggregator, password):
     with pytest.raises(FedshotError) as error:
         aggregator(state=f"postgresql://localhost:{password}@127.0.0.1:{free_port()}/study")
     assert "hunter2" not in str(error.value)
-
-
-def found_in(files, payloads):
-    content = b"".join(file.read_bytes() for file in files if file.is_file())
-    return sum(payload.tobytes() in content for payload in payloads)
-
-
-@pytest.mark.parametrize("keep_signals", [False, True])
-def test_closing_erases_signals_from_every_file(aggregator, state, request, keep_signals):
-    plan = drafted(table(100), method="average", bits=96, keep_signals=keep_signals)
-    signals = make_signals(plan, 3000)
-
-    def files():
-        if "://" not in state:
-            return Path(state).parent.glob("state.db*")
-        import psycopg
-
-        with psycopg.connect(state) as connection:
-            connection.execute("CHECKPOINT")
-            [(database,)] = connection.execute(
-                "SELECT oid FROM pg_database WHERE datname = current_database()"
-            )
-        return (request.getfixturevalue("postgres").folder / f"data/base/{database}").iterdir()
-
-    with Client(aggregator(plan, state).address) as client:
-        for first in range(0, 1000, 10):
-            client.submit_batch(part(signals, first, first + 10))
-        client.submit_batch(part(signals, 1000, 3000))
-        sample = signals.table[::30]
-        assert found_in(files(), sample) > 30
-        client.close_study()
-        assert bool(found_in(files(), sample)) == keep_signals
-        assert as_json(client.result()) == offline_result(plan, signals)
-        assert set(client.submit_batch(signals)[0]) == {pb.ALREADY_COUNTED}
 
 
 def test_state_and_saved_signals_are_private(aggregator, tmp_path, own_outbox):

@@ -1,12 +1,16 @@
 """Kills, full disks, lost databases and crowds."""
 
+import json
 import random
+import re
 import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 
@@ -26,11 +30,14 @@ from calls import (
     table,
 )
 from fedshot import limits
+from fedshot.api import plan_study
 from fedshot.protocol.wire import ACCEPTED, Signals
+from fedshot.study.draft import draft_study
 from fedshot.v1 import fedshot_pb2 as pb
 from fedshot_server import aggregator as aggregator_module
+from fedshot_server import tallies
 from fedshot_server.ledger import Ledger
-from fedshot_worker import Client, Endpoint, send
+from fedshot_worker import Client, Endpoint, Fleet, send
 from fedshot_worker.single import within_budget
 from harness import wait_for
 
@@ -185,6 +192,58 @@ def test_overload_is_retryable_and_a_call_that_timed_out_counts_once(aggregator,
         outcomes, _ = client.submit_each(within_budget(make_signals(PLAN, 50), 27))
         assert set(outcomes) == set(ACCEPTED)
         assert client.status().workers == 50
+
+
+def test_callers_that_give_up_start_no_second_decode(aggregator, monkeypatch):
+    release, started, decode = threading.Event(), [], tallies.decode_result
+
+    def slow_decode(waves):
+        started.append(sum(wave.workers for wave in waves))
+        release.wait(60)
+        return decode(waves)
+
+    monkeypatch.setattr(tallies, "decode_result", slow_decode)
+    stub = stub_of(aggregator().address)
+    for number, request in enumerate(requests_of(make_signals(PLAN, 15))):
+        stub.Submit(request)
+        call = (
+            stub.Close.future(pb.CloseRequest())
+            if number % 2
+            else stub.GetResult.future(pb.GetResultRequest())
+        )
+        wait_for(lambda: started)
+        stub.GetStatus(pb.GetStatusRequest())
+        call.cancel()
+    assert started == [1]
+    stub.GetStatus(pb.GetStatusRequest())
+    release.set()
+    for _ in range(2):
+        assert json.loads(stub.GetResult(pb.GetResultRequest()).result)["workers"] == 15
+    assert started == [1, 15]
+
+
+@pytest.mark.slow
+def test_memory_stays_flat_while_callers_give_up_on_a_large_result(serve, tmp_path):
+    rng = np.random.default_rng(0)
+    columns = {f"x{number}": rng.standard_normal(3000) for number in range(127)}
+    formula = f"y ~ {' + '.join(columns)}"
+    columns["y"] = columns["x0"] + rng.standard_normal(3000)
+    served = serve(plan_file(tmp_path, plan_study(draft_study(columns, formula, method="surrogate"))))
+    Fleet(columns, served.address).send(relay=True)
+    stub = stub_of(served.address)
+
+    def peak_megabytes():
+        stub.GetResult(pb.GetResultRequest())
+        status = Path(f"/proc/{served.process.pid}/status").read_text()
+        return int(re.search(r"VmHWM:\s+(\d+)", status)[1]) / 1024
+
+    before = peak_megabytes()
+    for number in range(15):
+        send({name: values[:1] for name, values in columns.items()}, f"late-{number}", served.address)
+        stub.GetResult.future(pb.GetResultRequest(), timeout=0.1).exception()
+    after = peak_megabytes()
+    print(f"{before:.0f} MB, and then {after:.0f} MB")
+    assert after < 1.5 * before
 
 
 @pytest.mark.slow

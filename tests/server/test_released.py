@@ -83,7 +83,7 @@ def test_an_open_state_is_served_again_from_its_study_file(name, tmp_path, aggre
     served = aggregator(RELEASED / name / "study.toml", unpacked(name, "open", tmp_path))
     with Client(served.address) as operator:
         assert not operator.status().closed
-        assert operator.close_study().workers == frozen(name)["workers"]
+        assert operator.close_study(force=True).workers == frozen(name)["workers"]
         assert_near_the_frozen_result(operator.result(), name)
 
 

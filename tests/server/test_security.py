@@ -2,8 +2,10 @@
 
 import shutil
 import stat
+from datetime import UTC, datetime, timedelta
 
 import pytest
+from cryptography import x509
 
 from calls import PLAN, PLAN_FILE, Recorder, make_signals, table
 from fedshot.errors import FedshotError, InputError
@@ -60,7 +62,7 @@ def test_the_commands_work_with_secrets_from_files_and_the_environment(serve, tm
     run("health", env=env)
     refused = error_line("close", "--token-file", folder / "relay.token", env=env, status=1)
     assert "operator" in refused
-    assert run_json("close", "--token-file", folder / "operator.token", env=env)["workers"] == 7
+    assert run_json("close", "--force", "--token-file", folder / "operator.token", env=env)["workers"] == 7
     assert "not trusted" in error_line(
         "status", "--server", served.address, "--token-file", folder / "operator.token", status=1
     )
@@ -90,18 +92,20 @@ def test_a_missing_wrong_or_borrowed_token_is_refused(secured, folder):
     [
         ("worker-a", {"plan"}),
         ("relay", {"plan", "batch"}),
-        ("operator", {"plan", "status", "result", "close"}),
+        ("operator", {"plan", "status", "result", "withdraw", "close"}),
         (None, set()),
     ],
 )
 def test_each_role_has_its_own_calls(secured, holder, allowed):
+    send(table(4), "a", secured("worker-a"))
     with Client(secured(holder)) as client:
         calls = {
             "plan": client.plan,
             "batch": lambda: client.submit_batch(make_signals(PLAN, [b"a"])),
             "status": client.status,
             "result": client.result,
-            "close": client.close_study,
+            "withdraw": lambda: client.withdraw("a"),
+            "close": lambda: client.close_study(force=True),
         }
         for name, call in calls.items():
             if name in allowed:
@@ -145,6 +149,15 @@ def test_a_second_run_keeps_what_was_handed_out(aggregator, folder, tmp_path):
     tokens = (before / "fleet.token").read_text().split()
     for worker, name in [("1", "aggregator.test"), ("2", "new.test")]:
         assert send(table(4), worker, Endpoint(address, before / "ca.pem", tokens, name)).counted == 1
+
+
+def test_the_certificate_is_within_apples_limit(folder):
+    certificate = x509.load_pem_x509_certificate((folder / "server.pem").read_bytes())
+    both_ends_included = (
+        certificate.not_valid_after_utc - certificate.not_valid_before_utc + timedelta(seconds=1)
+    )
+    assert both_ends_included == timedelta(days=825)
+    assert certificate.not_valid_before_utc < datetime.now(UTC) - timedelta(hours=23)
 
 
 def test_bad_credentials_are_named(aggregator, folder):

@@ -133,7 +133,7 @@ def test_closing_releases_those_who_wait(aggregator):
     with ThreadPoolExecutor() as pool, Client(served.address) as client:
         sending = pool.submit(Fleet(columns, served.address).send, relay=True)
         wait_for(lambda: client.status().workers)
-        counted = client.close_study().workers
+        counted = client.close_study(force=True).workers
         receipt = sending.result()
     assert (receipt.counted, receipt.refused) == (counted, 1000 - counted)
     assert {refusal.outcome for refusal in receipt.refusals} == {"CLOSED"}

@@ -5,7 +5,6 @@ from contextlib import ExitStack
 
 import grpc
 import pytest
-from links import DroppingLink, LimitingProxy, ThinLink
 
 from calls import PLAN, csv_file, make_signals, own_channel, table
 from fedshot.protocol.wire import SERVICE
@@ -13,6 +12,7 @@ from fedshot_worker import Endpoint, Fleet, relay
 from fedshot_worker.batches import BATCH_BYTES, FIRST_BYTES, BatchSize
 from fedshot_worker.single import within_budget
 from harness import run_json
+from links import DroppingLink, LimitingProxy, ThinLink
 
 
 def long_ids(count):

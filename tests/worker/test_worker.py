@@ -39,7 +39,7 @@ def test_faults_give_one_line(aggregator, rows_file, tmp_path):
     (tmp_path / "no-x.csv").write_text("y,z\n1,2\n")
     assert "'x'" in error_line("send", tmp_path / "no-x.csv", "--id", "a", "--server", address, status=2)
     with Client(address) as client:
-        client.close_study()
+        client.close_study(force=True)
     assert "closed" in error_line("send", rows_file, "--id", "a", "--server", address, status=1)
 
 

@@ -44,6 +44,6 @@ def run_study(box: Sandbox, plan: Plan, tables: Tables, parallel: int) -> Result
 
     if not aggregator.logs(stderr=False):  # else the study's own `close_after` or `deadline` has closed it
         files = {"ca.pem": made["ca.pem"], "token": made["operator.token"]}
-        box.await_some({"the operator": box.start("operator", ["close", *CALL], files)})
+        box.await_some({"the operator": box.start("operator", ["close", "--force", *CALL], files)})
     box.await_some({"the aggregator": aggregator})
     return msgspec.json.decode(aggregator.logs(stderr=False), type=Result)

@@ -38,7 +38,9 @@ class _OutcomeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Outcome.Value
     counted id gets this answer.
     """
     CONFLICT: _Outcome.ValueType  # 3
-    """ALREADY_EXISTS: a different signal was counted under this id, and it stands."""
+    """ALREADY_EXISTS: a different signal was counted under this id, and it stands. Or this very signal was
+    withdrawn.
+    """
     CLOSED: _Outcome.ValueType  # 4
     """FAILED_PRECONDITION: the study closed before this id was counted."""
     UNKNOWN_PLAN: _Outcome.ValueType  # 5
@@ -68,7 +70,9 @@ ALREADY_COUNTED: Outcome.ValueType  # 2
 counted id gets this answer.
 """
 CONFLICT: Outcome.ValueType  # 3
-"""ALREADY_EXISTS: a different signal was counted under this id, and it stands."""
+"""ALREADY_EXISTS: a different signal was counted under this id, and it stands. Or this very signal was
+withdrawn.
+"""
 CLOSED: Outcome.ValueType  # 4
 """FAILED_PRECONDITION: the study closed before this id was counted."""
 UNKNOWN_PLAN: Outcome.ValueType  # 5
@@ -309,6 +313,9 @@ class GetStatusResponse(_message.Message):
     workers: _builtins.int
     """Counted so far."""
     closed: _builtins.bool
+    """Whether it takes no signal. A study that its deadline or count has closed can open again, until its result
+    is frozen.
+    """
     expected_workers: _builtins.int
     """0 where the study does not say."""
     method: _builtins.str
@@ -381,15 +388,25 @@ class WithdrawRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     WORKER_FIELD_NUMBER: _builtins.int
+    REQUEST_FIELD_NUMBER: _builtins.int
+    ALLOW_SAME_FIELD_NUMBER: _builtins.int
     worker: _builtins.str
+    request: _builtins.int
+    """Drawn at random for one withdrawal, and kept for its retries, so that none of them takes the worker's next
+    signal too. 0 is none.
+    """
+    allow_same: _builtins.bool
+    """Lets the signals that were withdrawn from this worker count again, if it sends them."""
     def __init__(
         self,
         *,
         worker: _builtins.str = ...,
+        request: _builtins.int = ...,
+        allow_same: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["worker", b"worker"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow_same", b"allow_same", "request", b"request", "worker", b"worker"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

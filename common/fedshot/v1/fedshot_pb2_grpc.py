@@ -109,7 +109,8 @@ class AggregatorServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Withdraw(self, request, context):
-        """Takes a worker's signal out of an open study, so that the worker can send another.
+        """Takes a worker's signal out of the study and erases it, so that the worker can send another. NOT_FOUND for
+        an id that was never counted, and FAILED_PRECONDITION once the result is frozen.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

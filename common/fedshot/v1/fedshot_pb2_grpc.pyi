@@ -47,7 +47,9 @@ class AggregatorStub:
     """The operator."""
     GetResult: _grpc.UnaryUnaryMultiCallable[_fedshot_pb2.GetResultRequest, _fedshot_pb2.GetResultResponse]
     Withdraw: _grpc.UnaryUnaryMultiCallable[_fedshot_pb2.WithdrawRequest, _fedshot_pb2.WithdrawResponse]
-    """Takes a worker's signal out of an open study, so that the worker can send another."""
+    """Takes a worker's signal out of the study and erases it, so that the worker can send another. NOT_FOUND for
+    an id that was never counted, and FAILED_PRECONDITION once the result is frozen.
+    """
     Close: _grpc.UnaryUnaryMultiCallable[_fedshot_pb2.CloseRequest, _fedshot_pb2.CloseResponse]
     """Ends the study and freezes its result. Closing again changes nothing."""
 
@@ -64,7 +66,9 @@ class AggregatorAsyncStub(AggregatorStub):
     """The operator."""
     GetResult: _aio.UnaryUnaryMultiCallable[_fedshot_pb2.GetResultRequest, _fedshot_pb2.GetResultResponse]  # type: ignore[assignment]
     Withdraw: _aio.UnaryUnaryMultiCallable[_fedshot_pb2.WithdrawRequest, _fedshot_pb2.WithdrawResponse]  # type: ignore[assignment]
-    """Takes a worker's signal out of an open study, so that the worker can send another."""
+    """Takes a worker's signal out of the study and erases it, so that the worker can send another. NOT_FOUND for
+    an id that was never counted, and FAILED_PRECONDITION once the result is frozen.
+    """
     Close: _aio.UnaryUnaryMultiCallable[_fedshot_pb2.CloseRequest, _fedshot_pb2.CloseResponse]  # type: ignore[assignment]
     """Ends the study and freezes its result. Closing again changes nothing."""
 
@@ -114,7 +118,9 @@ class AggregatorServicer(metaclass=_abc_1.ABCMeta):
         request: _fedshot_pb2.WithdrawRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_fedshot_pb2.WithdrawResponse, _abc.Awaitable[_fedshot_pb2.WithdrawResponse]]:
-        """Takes a worker's signal out of an open study, so that the worker can send another."""
+        """Takes a worker's signal out of the study and erases it, so that the worker can send another. NOT_FOUND for
+        an id that was never counted, and FAILED_PRECONDITION once the result is frozen.
+        """
 
     @_abc_1.abstractmethod
     def Close(

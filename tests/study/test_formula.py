@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -48,6 +50,10 @@ def design(formula, table=TABLE, **keys):
         "y ~ a * x * b",
         "y ~ a:b:flag + b",
         "y ~ (x + w + a) ** 2",
+        "y ~ (x + w + a + b + flag + month) ** 6",
+        "y ~ (x + w + a + b) ** 50",
+        "y ~ (x + w) * (x + a)",
+        "y ~ x ** 1",
         "y ~ flag + grade + C(dose)",
         "y ~ month + C(month):x",
         "y ~ C(a, Treatment('b')) + C(month, Treatment(reference=10))",
@@ -115,9 +121,41 @@ def test_a_formula_is_never_evaluated(tmp_path):
         ("y ~ log(a)", "is not a number"),
         ("y ~ C(x)", "limit of 128 coefficients"),
         ("y ~ " + "*".join(f"x{i}" for i in range(40)), "too many terms"),
-        ("y ~ (x + w + a + b) ** 50", "too many terms"),
+        ("y ~ (" + "+".join(f"x{i}" for i in range(40)) + ") ** 5", "too many terms"),
+        ("y ~ (x + w) ** 1.5", "whole number"),
     ],
 )
 def test_a_bad_formula_is_explained(formula, message):
     with pytest.raises(InputError, match=message):
         design(formula)
+
+
+@pytest.mark.parametrize(
+    ("term", "meant"),
+    [
+        ("x*x", TABLE.x**2),
+        ("x:x", TABLE.x**2),
+        ("x*x*x", TABLE.x**3),
+        ("x:w:x", TABLE.x**2),
+        ("x*(w + x)", TABLE.x**2),
+        ("x:Q('x')", TABLE.x**2),
+        ("x^4", TABLE.x**4),
+        ("(x + 1)**2", TABLE.x**2),
+        ("x**0.5", TABLE.x**0.5),
+        ("`my col`**2", TABLE["my col"] ** 2),
+        ("Q('my col')*Q('my col')", TABLE["my col"] ** 2),
+    ],
+)
+def test_a_power_that_a_formula_would_lose_is_refused_with_a_hint_that_works(term, meant):
+    with pytest.raises(InputError) as caught:
+        design(f"y ~ {term}")
+    [hint] = re.findall("power of a column as (.*)", str(caught.value))
+    np.testing.assert_allclose(design(f"y ~ {hint}")[1].x[:, 1], meant)
+
+
+@pytest.mark.parametrize(
+    "term", ["log(x)**2", "log(x):np.log(x)", "sqrt(x)*sqrt(x)", "x**5", "x**1.5", "(x:w)**2", "I(x**2)**2"]
+)
+def test_a_power_that_no_formula_has_is_left_to_a_new_column(term):
+    with pytest.raises(InputError, match=r"compute the power as a new column of the table$"):
+        design(f"y ~ {term}")

@@ -13,7 +13,6 @@ import pytest
 
 from fedshot import InputError, draft_study, plan_study
 from fedshot.protocol.reading import read_rows
-from fedshot.table import delimited
 
 CLEAN = """\
 id,fuel_use,speed,road,ok
@@ -38,20 +37,6 @@ def assert_clean(source):
     assert workers.rows.x.tolist() == X
     assert workers.rows.columns["response"].tolist() == [1, 1, 0, 0]
     assert (workers.dropped, workers.note) == (1, "dropped 1 of 5 rows for missing values: fuel_use (1)")
-
-
-@pytest.fixture(params=["small", "large"])
-def save(request, tmp_path, monkeypatch):
-    """Large files have another reader, which must agree with that of small ones."""
-    if request.param == "large":
-        monkeypatch.setattr(delimited, "SMALL_BYTES", 80)
-
-    def save(content):
-        path = tmp_path / "tablé.csv"
-        path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return path
-
-    return save
 
 
 def outcomes(no, yes):

@@ -32,7 +32,7 @@ def tables_in_folder(folder: Path) -> Tables:
 def split_table(path: Path, plan: Plan) -> Tables:
     """The workers that `fedshot fleet` finds, each with a Parquet file of the model's columns."""
     factors, worker_column = plan.formula.factors, plan.study.worker_column
-    usable = read_factors(path, factors, [*filter(None, [worker_column])])
+    usable = read_factors(path, plan, factors, [*filter(None, [worker_column])])
     found = read_rows(usable.table, plan, worker_column)  # refuses bad rows before any container starts
     note(found.note)
 

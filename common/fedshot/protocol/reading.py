@@ -23,7 +23,7 @@ class WorkerRows:
     rows: Rows
     ids: Ids
     dropped: int  # rows
-    note: str  # how many, and for which columns' gaps; empty if no row was dropped
+    note: str  # on the dropped rows, and on values that may be mistakes; often empty
     digests: Words | None = None  # of each worker's rows, where they were asked for
 
 
@@ -41,7 +41,7 @@ def read_rows(
     """
     formula, response = plan.formula, plan.formula.response
     grouping = [] if one_worker or worker_column is None else [worker_column]
-    usable = read_factors(source, formula.factors, grouping)
+    usable = read_factors(source, plan, formula.factors, grouping)
     usable.require_rows()
 
     order: Ints | slice = slice(None)
@@ -82,7 +82,7 @@ def read_rows(
 def linear_predictor(source: Source, plan: Plan, coefficients: Floats) -> Floats:
     """For each row of a table that needs no response. NaN where a value is missing."""
     factors = plan.formula.predictors
-    usable = read_factors(source, factors or [plan.formula.response], [])
+    usable = read_factors(source, plan, factors or [plan.formula.response], [])
     values = _evaluate(usable, plan, factors)
     eta = np.full(len(usable.table), np.nan)
     offset = values[plan.formula.offset] if plan.formula.offset else 0.0
@@ -90,11 +90,18 @@ def linear_predictor(source: Source, plan: Plan, coefficients: Floats) -> Floats
     return eta
 
 
-def read_factors(source: Source, factors: list[Factor], grouping: list[str]) -> UsableRows:
+def read_factors(source: Source, plan: Plan, factors: list[Factor], grouping: list[str]) -> UsableRows:
     """The columns behind these factors, and any that group the rows."""
     numbers = dict.fromkeys(factor.column for factor in factors if factor.level is None)
-    labels = dict.fromkeys([*(factor.column for factor in factors if factor.level is not None), *grouping])
-    return UsableRows(read_table(source, numbers, labels), numbers, labels)
+    levels = {factor.column: _levels(plan, factor) for factor in factors if factor.level is not None}
+    return UsableRows(read_table(source, numbers, [*levels, *grouping]), numbers, levels, grouping)
+
+
+def _levels(plan: Plan, factor: Factor) -> tuple[str, ...]:
+    column = plan.study.columns.get(factor.variable)
+    if column is None or column.levels is None or factor.level not in column.levels:
+        raise InputError(f"not a valid plan: {factor.variable!r} has no level {factor.level!r}")
+    return column.levels
 
 
 def _evaluate(usable: UsableRows, plan: Plan, factors: Iterable[Factor]) -> dict[Factor, np.ndarray]:
@@ -105,12 +112,10 @@ def _evaluate(usable: UsableRows, plan: Plan, factors: Iterable[Factor]) -> dict
         if factor.level is None:
             values[factor] = usable.numbers(factor.column, factor.transform)
             continue
-        column = plan.study.columns.get(factor.variable)
-        if column is None or column.levels is None or factor.level not in column.levels:
-            raise InputError(f"not a valid plan: {factor.variable!r} has no level {factor.level!r}")
+        levels = _levels(plan, factor)
         if factor.variable not in codes:
-            codes[factor.variable] = usable.level_codes(factor.column, column.levels)
-        values[factor] = codes[factor.variable] == column.levels.index(factor.level)
+            codes[factor.variable] = usable.level_codes(factor.column, levels)
+        values[factor] = codes[factor.variable] == levels.index(factor.level)
     return values
 
 

@@ -18,7 +18,7 @@ from fedshot.errors import InputError, unknown
 from fedshot.models import find_family
 from fedshot.study import Column, Study
 from fedshot.study.template import study_text
-from fedshot.table.cells import MISSING, spelling
+from fedshot.table.cells import clean, spelling
 
 FACT_KEY = re.compile(r'columns\."?(.+?)"?\.(\w+)')
 NOT_IN_IDS = re.compile("[\0\ud800-\udfff]")  # NUL, and what UTF-8 cannot encode
@@ -69,10 +69,7 @@ def _parse_value(key: str, text: str) -> Any:
 
 def make_study(*layers: Mapping[str, Any]) -> Study:
     """A checked study. Later layers win, and a key such as "columns.age.range" sets one fact."""
-    keys: dict[str, Any] = {}
-    for layer in layers:
-        for key, value in layer.items():
-            _set(keys, key, copy.deepcopy(value))
+    keys = merge_keys(*layers)
     check_keys(keys)
     columns = keys.get("columns", {})
     if not isinstance(columns, dict):
@@ -84,6 +81,14 @@ def make_study(*layers: Mapping[str, Any]) -> Study:
     study: Study = _convert(keys, Study)
     _check_study(study)
     return study
+
+
+def merge_keys(*layers: Mapping[str, Any]) -> dict[str, Any]:
+    keys: dict[str, Any] = {}
+    for layer in layers:
+        for key, value in layer.items():
+            _set(keys, key, copy.deepcopy(value))
+    return keys
 
 
 def check_keys(keys: Iterable[str]) -> None:
@@ -175,8 +180,8 @@ def _check_column(column: Column) -> None:
     if column.levels is not None:
         if not column.levels or len(set(map(spelling, column.levels))) < len(column.levels):
             raise InputError("levels must list each level once")
-        for level in MISSING.intersection(column.levels):
-            raise InputError(f"{level!r} cannot be a level: in a table it marks a missing value")
+        if "" in map(clean, column.levels):
+            raise InputError("a level cannot be empty: an empty cell is a missing value")
     if column.counts is not None:
         if len(column.counts) != len(column.levels or ()):
             raise InputError(f"there are {len(column.counts)} counts for {len(column.levels or ())} levels")

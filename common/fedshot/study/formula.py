@@ -6,7 +6,7 @@ evaluated.
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import product
 
@@ -18,8 +18,10 @@ from formulaic.transforms.contrasts import TreatmentContrasts
 from fedshot import limits
 from fedshot.errors import InputError, unknown
 from fedshot.study.keys import Column, Study
-from fedshot.study.syntax import Variable, parse_formula
+from fedshot.study.syntax import parse_formula
 from fedshot.study.terms import ExpandedFormula, Factor, Term
+from fedshot.study.variables import Variable
+from fedshot.table import notes
 from fedshot.table.cells import level_places
 
 Product = tuple[Variable, ...]
@@ -48,7 +50,7 @@ def expand_formula(study: Study) -> ExpandedFormula:
                     if v in coding or v not in categories
                 ]
                 if len(terms) + math.prod(map(len, choices)) > limits.MAX_COEFFICIENTS:
-                    raise _too_many(variables)
+                    raise _too_many(variables, _level_notes(study, categories.intersection(variables)))
                 terms += _expand(choices)
     for name, count in Counter(term.name for term in terms).items():
         if count > 1:
@@ -100,9 +102,17 @@ def _levels_coded(study: Study, variable: Variable, reduced: bool) -> list[tuple
     ]
 
 
-def _too_many(variables: Sequence[Variable]) -> InputError:
+def _too_many(variables: Sequence[Variable], causes: Iterable[str] = ()) -> InputError:
     names = ":".join(variable.name for variable in variables)
-    return InputError(f"{names} takes the model past the limit of {limits.MAX_COEFFICIENTS} coefficients")
+    problem = f"{names} takes the model past the limit of {limits.MAX_COEFFICIENTS} coefficients"
+    return InputError("; ".join([problem, *causes]))
+
+
+def _level_notes(study: Study, categories: Iterable[Variable]) -> Iterator[str]:
+    for variable in categories:
+        yield from notes.dates(variable.column, _levels(study, variable))
+        if not variable.category:
+            yield from notes.numbers_as_text(variable.column, _levels(study, variable))
 
 
 def _column(study: Study, variable: Variable) -> Column:

@@ -11,8 +11,8 @@ import numpy as np
 
 from fedshot.arrays import Floats
 from fedshot.errors import InputError
-from fedshot.table.cells import MISSING_NUMBER, looks_numeric, to_numbers
-from fedshot.table.columns import Labels, Values
+from fedshot.table.cells import is_missing_number, looks_like_date, looks_numeric, to_numbers
+from fedshot.table.columns import Kind, Labels, Values
 from fedshot.table.delimited import read_delimited
 from fedshot.table.file import PARQUET, ZIP, File
 
@@ -36,7 +36,7 @@ class Table:
 
     def labels(self, column: str) -> Labels:
         values = self.columns[column]
-        return values if isinstance(values, Labels) else _labels_of(values)
+        return values if isinstance(values, Labels) else Labels.of_floats(values)
 
     def numbers(self, column: str) -> Floats:
         """NaN where missing. Yes and no, or true and false, are 1 and 0."""
@@ -48,17 +48,18 @@ class Table:
         if bad.any():
             row = int(bad.argmax())
             text = values.texts[values.codes[row]]
-            hint = "; write numbers without units or thousands separators" if looks_numeric(text) else ""
-            raise self.error(column, row, f"{text[:60]!r} is not a number{hint}")
+            raise self.error(column, row, f"{text[:60]!r} is not a number{_hint(text)}")
         return values.as_numbers(numbers)
 
     def holds_categories(self, column: str) -> bool:
-        """A column of mostly numbers does not: its stray text is a fault, to be named."""
+        """As its type says. Without one, mostly numbers are numbers, and their stray text is a fault."""
         values = self.columns[column]
         if not isinstance(values, Labels):
             return False
-        sides = [0 if t.lower() in MISSING_NUMBER else -1 if looks_numeric(t) else 1 for t in values.texts]
-        return values.declared or bool(values.counts() @ sides > 0)
+        if values.kind in (Kind.TEXT, Kind.CATEGORIES):
+            return True
+        sides = [0 if is_missing_number(text) else -1 if looks_numeric(text) else 1 for text in values.texts]
+        return bool(values.counts() @ sides > 0)
 
 
 def read_table(source: Source, numbers: Collection[str], labels: Collection[str] = ()) -> Table:
@@ -83,7 +84,7 @@ def read_table(source: Source, numbers: Collection[str], labels: Collection[str]
         raise InputError(f"cannot read {source}: {getattr(error, 'strerror', None) or error}") from None
 
 
-def _labels_of(numbers: Floats) -> Labels:
-    distinct, codes = np.unique(numbers, return_inverse=True)
-    texts = [str(number) for number in distinct[~np.isnan(distinct)].tolist()]
-    return Labels(np.where(np.isnan(numbers), -1, codes), texts, from_floats=True)
+def _hint(text: str) -> str:
+    if looks_like_date(text):
+        return "; for a trend over dates, use a column of days since a fixed date"
+    return "; write numbers without units or thousands separators" if looks_numeric(text) else ""

@@ -6,6 +6,9 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 from decimal import Decimal
 
+import numpy as np
+
+# In a file without types, these stand for no value, unless they are ids or declared levels.
 MISSING = frozenset(["", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null"])
 MISSING_NUMBER = frozenset(["na", "n/a", "none", "null", "."])  # in any letter case
 YES_NO = {"yes": 1.0, "y": 1.0, "true": 1.0, "t": 1.0, "no": 0.0, "n": 0.0, "false": 0.0, "f": 0.0}
@@ -14,6 +17,15 @@ _PLAIN_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d{1,3})?")
 _FRACTION = re.compile(r"[+-]?\d*([.,])\d+([eE][+-]?\d+)?")
 _MAYBE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 _DRESSED_NUMBER = re.compile(r"[-+−($€£¥ ]*[.,]?\d[\d.,'\s]*([eE][+-]?\d+)?[-)%$€£¥ ]*")
+_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+_DAYS = (
+    r"\d{4,5}[-/.]\d\d?[-/.]\d\d?",  # 2024-01-31
+    r"\d\d?[-/]\d\d?[-/]\d\d(\d\d)?|\d\d?\.\d\d?\.\d{4}",  # 1/31/24, 31.01.2024
+    r"(19|20)\d\d[-/](0\d|1[012])",  # 2024-01
+    rf"\d\d?[-/ ]?{_MONTH}[-/ ]?\d{{2,4}}",  # 31-Jan-24
+    rf"{_MONTH}[- ](\d\d?,? )?\d{{2,4}}",  # Jan 31, 2024
+)
+_DATE = re.compile(rf"({'|'.join(_DAYS)})([T ]\d\d?:\d\d.*)?", re.IGNORECASE)
 
 
 def clean(text: str) -> str:
@@ -46,6 +58,10 @@ def level_places(levels: Sequence[str], texts: Iterable[str]) -> list[int]:
     loose: dict[Decimal | str, int] = {}
     for place, key in enumerate(map(level_key, levels)):
         loose[key] = -1 if key in loose else place
+    for key, place in list(loose.items()):
+        # A level such as 0.10000000149011612 was written out from single precision, and stands for 0.1.
+        if isinstance(key, Decimal) and 0 < abs(key) < 2**23 and float(np.float32(key)) == float(key):
+            loose.setdefault(Decimal(str(np.float32(key))), place)
     return [exact.get(spelling(text), loose.get(level_key(text), -1)) for text in texts]
 
 
@@ -56,9 +72,13 @@ def decimal_mark(texts: Iterable[str], usual: str) -> str:
     return marks.pop() if len(marks) == 1 else usual
 
 
+def is_missing_number(text: str) -> bool:
+    return text in MISSING or text.lower() in MISSING_NUMBER
+
+
 def to_number(text: str, mark: str) -> float | None:
     """NaN for a missing value, and None for text that is not a number."""
-    if text.lower() in MISSING_NUMBER:
+    if is_missing_number(text):
         return math.nan
     if "_" in text or (mark == "," and "." in text):
         return None
@@ -80,3 +100,11 @@ def to_numbers(texts: Sequence[str], usual_mark: str) -> list[float | None]:
 def looks_numeric(text: str) -> bool:
     """Also true of $1,200 and (5), which should be refused as numbers and not taken for categories."""
     return _DRESSED_NUMBER.fullmatch(text) is not None
+
+
+def fits_among_numbers(text: str) -> bool:
+    return looks_numeric(text) or is_missing_number(text)
+
+
+def looks_like_date(text: str) -> bool:
+    return _DATE.fullmatch(text) is not None

@@ -2,6 +2,8 @@
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
+from enum import Enum, auto
+from itertools import compress
 
 import numpy as np
 
@@ -10,22 +12,34 @@ from fedshot.errors import InputError, unknown
 from fedshot.table.cells import MISSING, clean, loosely
 
 
+class Kind(Enum):
+    """What the table itself says about a column of labels."""
+
+    UNTYPED = auto()  # nothing, as in a CSV file: they may be numbers, and NA may mean that there is no value
+    FLOATS = auto()
+    TEXT = auto()  # so 01 is no number, and NA is a value like any other
+    CATEGORIES = auto()  # in the order of the texts
+
+
 @dataclass(frozen=True)
 class Labels:
-    """A column of text: each row is an index into the distinct texts, or -1 where it is missing."""
+    """A column of text: each row is an index into the distinct texts, or -1 where it is empty or null."""
 
     codes: Ints
     texts: list[str]
-    declared: bool = False  # the table itself says that these are categories, in this order
-    from_floats: bool = False
+    kind: Kind = Kind.UNTYPED
 
     @classmethod
     def of(cls, cells: Iterable[str]) -> "Labels":
         distinct: dict[str, int] = {}
-        codes = [
-            -1 if text in MISSING else distinct.setdefault(text, len(distinct)) for text in map(clean, cells)
-        ]
+        codes = [distinct.setdefault(text, len(distinct)) if text else -1 for text in map(clean, cells)]
         return cls(np.array(codes, np.int64), list(distinct))
+
+    @classmethod
+    def of_floats(cls, numbers: Floats, kind: Kind = Kind.FLOATS) -> "Labels":
+        distinct, codes = np.unique(numbers, return_inverse=True)
+        texts = [str(number) for number in distinct[~np.isnan(distinct)].tolist()]
+        return cls(np.where(np.isnan(numbers), -1, codes), texts, kind)
 
     def __getitem__(self, rows: Bools | Ints) -> "Labels":
         return replace(self, codes=self.codes[rows])
@@ -35,6 +49,26 @@ class Labels:
 
     def counts(self) -> Ints:
         return np.bincount(self.codes + 1, minlength=len(self.texts) + 1)[1:]
+
+    def present(self) -> list[str]:
+        """The texts that some row has."""
+        return list(compress(self.texts, self.counts().tolist()))
+
+    def missing_words(self) -> list[str]:
+        """The texts, such as NA, that may stand for no value. A column with a type has nulls for that."""
+        return sorted(MISSING.intersection(self.texts)) if self.kind is Kind.UNTYPED else []
+
+    def without(self, words: Collection[str]) -> "Labels":
+        """The rows that have one of these become missing."""
+        return self._with_texts([text for text in self.texts if text not in words]) if words else self
+
+    def sorted_by_value(self) -> "Labels":
+        return self._with_texts(sorted(self.texts, key=float))
+
+    def _with_texts(self, texts: list[str]) -> "Labels":
+        places = {text: place for place, text in enumerate(texts)}
+        new_codes = np.array([*(places.get(text, -1) for text in self.texts), -1], np.int64)
+        return replace(self, codes=new_codes[self.codes], texts=texts)
 
     def as_numbers(self, meanings: Sequence[float | None]) -> Floats:
         """Each row's number, given that of each text."""

@@ -3,8 +3,11 @@
 import gzip
 import io
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO, cast
 
 from fedshot.errors import InputError
 
@@ -30,9 +33,16 @@ class File:
     def gzipped(self) -> bool:
         return self.start.startswith(GZIP)
 
-    def head(self, size: int) -> bytes:
+    @contextmanager
+    def binary(self) -> Iterator[IO[bytes]]:
         with Path(self.name).open("rb") if self.content is None else io.BytesIO(self.content) as file:
-            return (gzip.GzipFile(fileobj=file) if self.gzipped else file).read(size)
+            yield cast(IO[bytes], gzip.GzipFile(fileobj=file)) if self.gzipped else file
+
+    @contextmanager
+    def text(self) -> Iterator[IO[str]]:
+        """Bytes that are not UTF-8 become surrogates, since they may be in a column that is not wanted."""
+        with self.binary() as file, io.TextIOWrapper(file, "utf-8", "surrogateescape", newline="") as text:
+            yield text
 
 
 def not_text(name: str) -> InputError:

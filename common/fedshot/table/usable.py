@@ -1,6 +1,6 @@
 """The rows of a table that a model can use: those with no missing value in its columns."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -8,17 +8,32 @@ from fedshot import limits
 from fedshot.arrays import Floats, Ids, Ints
 from fedshot.errors import InputError, unknown
 from fedshot.models import Model
-from fedshot.table import Table
-from fedshot.table.cells import level_places
-from fedshot.table.columns import Labels, Values, is_missing
+from fedshot.table import Table, notes
+from fedshot.table.cells import MISSING, level_places
+from fedshot.table.columns import Kind, Labels, Values, is_missing
 from fedshot.table.transforms import TRANSFORMS, variable_key
 
 
 class UsableRows:
-    def __init__(self, table: Table, numbers: Collection[str], labels: Collection[str]) -> None:
+    def __init__(
+        self,
+        table: Table,
+        numbers: Collection[str],
+        categories: Mapping[str, Collection[str]],
+        ids: Collection[str] = (),
+    ) -> None:
+        """`categories` gives each one's declared levels. Neither those nor ids are words for missing."""
         self.table = table
+        self.assumptions: list[str] = []  # that a caller has made about these rows, for the note
+        self._categories, self._ids = categories, ids
         self._numbers = {column: table.numbers(column) for column in numbers}
-        self._labels = {column: table.labels(column) for column in labels}
+        self._labels = {column: table.labels(column) for column in [*categories, *ids]}
+        self._missing_words = {
+            column: [word for word in self._labels[column].missing_words() if word not in levels]
+            for column, levels in categories.items()
+        }
+        for column, words in self._missing_words.items():
+            self._labels[column] = self._labels[column].without(words)
         self.missing: dict[str, int] = {}  # by column
         dropped = np.zeros(len(table), bool)
         columns: dict[str, Values] = {**self._labels, **self._numbers}
@@ -38,8 +53,26 @@ class UsableRows:
 
     @property
     def note(self) -> str:
-        share = f"{self.dropped:,} of {len(self.table):,} rows"
-        return f"dropped {share} for missing values: {self._gaps()}" if self.dropped else ""
+        """The rows that were dropped, and what in the others may be a mistake."""
+        return "; ".join([*self._notes(), *self.assumptions])
+
+    def _notes(self) -> Iterator[str]:
+        if self.dropped:
+            yield f"dropped {self.dropped:,} of {len(self.table):,} rows for missing values: {self._gaps()}"
+        for column, words in self._missing_words.items():
+            yield from (notes.word_as_missing(column, word) for word in words)
+        for column in self._labels:
+            labels = self.labels(column)
+            for word in labels.missing_words():
+                yield notes.word_as_value(column, word, labels.counts()[labels.texts.index(word)])
+            if column in self._ids:
+                yield from notes.ids_alike(column, labels.present())
+            if column in self._categories:
+                yield from notes.dates(column, labels.present())
+                if labels.kind is Kind.TEXT:
+                    yield from notes.numbers_as_text(column, labels.present())
+        for column, values in self._numbers.items():
+            yield from notes.sentinels(column, values[self.index] if self.missing else values)
 
     def require_rows(self) -> None:
         if not len(self):
@@ -89,7 +122,8 @@ class UsableRows:
         if (codes < 0).any():
             row = codes.argmin()
             text = labels.texts[labels.codes[row]]
-            raise self.error(column, row, str(unknown("level", text[:60], levels)))
+            hint = "; if it stands for a missing value, make it a null" if text in MISSING else ""
+            raise self.error(column, row, f"{unknown('level', text[:60], levels)}{hint}")
         return codes
 
     def workers(self, column: str) -> tuple[Ints, Ids]:
@@ -102,7 +136,7 @@ class UsableRows:
         numbers[order] = np.arange(len(order))
 
         # pandas turns whole numbers into floats as soon as one is missing.
-        suffix = ".0" if labels.from_floats else ""
+        suffix = ".0" if labels.kind is Kind.FLOATS else ""
         ids = [labels.texts[code].removesuffix(suffix).encode() for code in order.tolist()]
         for worker, text in enumerate(ids):
             if len(text) > limits.MAX_ID_BYTES or 0 in text:

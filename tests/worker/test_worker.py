@@ -1,13 +1,15 @@
 """Workers, fleets and relays: what they save, what they refuse and what they say."""
 
+import multiprocessing
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import msgspec
 import numpy as np
 import pytest
 
-from calls import PLAN, Recorder, drafted, plan_with, table
+from calls import PLAN, Recorder, drafted, plan_file, plan_with, table
 from fedshot.errors import FedshotError, InputError
 from fedshot_worker import Client, Consent, Endpoint, Fleet, encode, send
 from harness import error_line, free_port, run, run_json, start
@@ -74,6 +76,14 @@ def test_fleets_that_race_release_one_signal_for_each_worker(aggregator, private
         receipts = list(pool.map(lambda fleet: fleet.send(relay=True), fleets))
     assert [receipt.signals for receipt in receipts] == [1000, 1000, 500, 333]
     assert (sum(r.counted for r in receipts), sum(r.refused for r in receipts)) == (1000, 0)
+
+
+def test_processes_that_race_to_start_an_outbox_release_one_signal(tmp_path):
+    plan = plan_file(tmp_path, drafted(table(1000), method="average", epsilon=20))
+    with multiprocessing.get_context("spawn").Pool(4) as pool:
+        for attempt in range(40):
+            racer = partial(encode, table(4), "a", outbox=tmp_path / str(attempt))
+            assert len({signal.packed for signal in pool.map(racer, [plan] * 4, 1)}) == 1
 
 
 def test_a_new_run_or_study_takes_the_new_rows(aggregator):

@@ -33,7 +33,11 @@ def storage_folder(chosen: str | Path | None) -> Path:
 def open_database(path: Path, schema: Sequence[str]) -> sqlite3.Connection:
     """A file that exists is never given the schema, so one that was cut to nothing is not taken for new."""
     if not path.exists():
-        _create(path, schema)
+        try:
+            _create(path, schema)
+        except (OSError, sqlite3.OperationalError):
+            if not path.exists():  # else another process was first, and has taken the lock's file away
+                raise
     connection = open_private_database(path, BUSY_SECONDS)
     connection.text_factory = bytes  # damage must reach a checksum, and not stop at a decoder
     try:

@@ -25,7 +25,6 @@ from fedshot.protocol.wire import Signals, join_ids
 from fedshot.study.draft import draft_study
 from fedshot.v1 import fedshot_pb2 as pb
 from fedshot_worker import Client
-from fedshot_worker.relays import BATCH_SIGNALS
 from fedshot_worker.single import within_budget
 from fitting import FLEET, glm_script, with_each_method
 from harness import FEDSHOT, Postgres
@@ -47,6 +46,7 @@ from measuring import (
 FLOWER_PYTHON = Path(os.environ.get("FLOWER", "build/flower")) / "bin" / "python"
 LOOPBACK_ONLY = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 MILLION = 10**6
+BATCH_SIGNALS = 1 << 14
 RELAYED = [Case("logistic", 10, 100, 3), Case("poisson", 5000, None, 10), Case("logistic", 20_000, 1, 100)]
 ONE_CALL = """
 import sys, bitarray, grpc, numpy

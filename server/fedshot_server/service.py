@@ -31,6 +31,7 @@ from fedshot_server.credentials import TokenKey
 from fedshot_server.ending import Unreliable
 from fedshot_server.monitor import Monitor, describe
 from fedshot_server.screening import listed_ids
+from fedshot_server.state.head import Stage
 from fedshot_server.stores import StoreError
 from fedshot_server.writer import Overloaded, Writer
 
@@ -67,7 +68,7 @@ class Service:
     def __init__(self, writer: Writer, monitor: Monitor, token_key: TokenKey | None) -> None:
         self._writer, self._monitor, self._token_key = writer, monitor, token_key
         self._ledger = writer.ledger
-        self._held = 0
+        self._waiting = 0
         self._draining = False
         self._decoding = asyncio.Lock()
 
@@ -100,6 +101,8 @@ class Service:
         if request.worker and ledger.latest.has_waves:
             turn = float(ledger.latest.noise(worker_keys([request.worker.encode()])).turns()[0])
             if not await self._hold_until_admitted(turn):
+                if ledger.head.stage is Stage.HELD:
+                    raise Refusal.of(pb.CLOSED)
                 # Back well before its wave can go quiet, and the sooner the nearer its turn is.
                 wait = ledger.head.terms.patience / 2 * max(0.1, 1 - ledger.latest.admit / max(turn, 1e-9))
                 return pb.GetPlanResponse(wait_seconds=min(wait, LONGEST_WAIT), run=ledger.head.run)
@@ -169,13 +172,21 @@ class Service:
         return await asyncio.shield(decoding)
 
     async def _hold_until_admitted(self, turn: float) -> bool:
-        """A closed study admits everyone, so that Submit can tell each whether it was counted."""
+        """A frozen study admits everyone, so that Submit can tell each whether it was counted.
+
+        A held one must not: the worker would save a signal that cannot count once the study opens again.
+        """
         ledger = self._ledger
 
         def admitted() -> bool:
             most = most_answers(ledger.latest.study.workers or 0, sum(ledger.head.counts[:-1]))
             has_room = ledger.quiet.handed_out < most or len(ledger.head.counts) >= limits.MAX_PLANS
-            return (turn < ledger.latest.admit and has_room) or ledger.head.closed
+            has_turn = turn < ledger.latest.admit and (has_room or ledger.head.closed)
+            return has_turn or ledger.head.stage is Stage.FROZEN
+
+        def may_wait() -> bool:
+            is_held = ledger.head.stage is Stage.HELD
+            return not (is_held or self._draining or self._waiting > limits.MAX_QUEUED_CALLS)
 
         if not self._writer.idle.is_set():  # a better plan may be on its way
             with suppress(TimeoutError):
@@ -183,17 +194,17 @@ class Service:
                     await self._writer.idle.wait()
         if admitted():
             return True
-        self._held += 1
+        self._waiting += 1
         try:
             with suppress(TimeoutError):
                 async with asyncio.timeout(min(1.5 * ledger.head.terms.patience, LONGEST_HOLD)):
-                    while not (admitted() or self._draining or self._held > limits.MAX_QUEUED_CALLS):
+                    while not admitted() and may_wait():
                         ledger.quiet.add_waiter(turn, ledger.latest.admit)
                         await self._writer.news.wait()
                         # If the new plan has no room for all, it goes by turn and not by order of arrival.
                         await asyncio.sleep(turn * min(ledger.head.terms.patience / 10, PLANNING_SECONDS))
         finally:
-            self._held -= 1
+            self._waiting -= 1
         return admitted()
 
     def _handler(

@@ -66,7 +66,7 @@ class Writer:
 
     def __init__(self, ledger: Ledger, monitor: Monitor) -> None:
         self.ledger = ledger
-        self.news = asyncio.Event()  # set, and replaced, when a plan is added or the study closes
+        self.news = asyncio.Event()  # set, and replaced, when a plan is added or the stage changes
         self.idle = asyncio.Event()  # clear from a commit that makes work due until that is done
         self._monitor = monitor
         self._loop = asyncio.get_running_loop()
@@ -139,7 +139,7 @@ class Writer:
         return outcomes, self.ledger.has_work()
 
     async def _work_forever(self) -> None:
-        seen, pause = (self.ledger.latest.wave, False), FIRST_RETRY_SECONDS
+        seen, pause = (self.ledger.latest.wave, self.ledger.head.stage), FIRST_RETRY_SECONDS
         while True:
             self._work_is_due.clear()
             try:
@@ -153,7 +153,7 @@ class Writer:
             pause = FIRST_RETRY_SECONDS
             self._monitor.succeeded("upkeep")
             self._monitor.log_progress()
-            if seen != (now := (self.ledger.latest.wave, self.ledger.head.closed)):
+            if seen != (now := (self.ledger.latest.wave, self.ledger.head.stage)):
                 seen = now
                 self.announce()
             if not worked:

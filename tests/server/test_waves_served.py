@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from calls import drafted, plan_file, requests_of, stub_of
+from calls import drafted, edited, plan_file, requests_of, stub_of
 from fedshot.api import with_pooled
+from fedshot.errors import FedshotError
 from fedshot.methods import build_estimator
 from fedshot.protocol.noise import worker_keys
 from fedshot.protocol.plan import Plan
@@ -137,6 +138,18 @@ def test_closing_releases_those_who_wait(aggregator):
         receipt = sending.result()
     assert (receipt.counted, receipt.refused) == (counted, 1000 - counted)
     assert {refusal.outcome for refusal in receipt.refusals} == {"CLOSED"}
+
+
+def test_those_who_waited_for_a_held_study_count_once_it_opens_again(aggregator, tmp_path):
+    columns, state = sorted_table(1000), tmp_path / "state.db"
+    plan = waves_plan(columns, close_after=2)
+    with aggregator(plan, state) as served:
+        with pytest.raises(FedshotError, match="CLOSED"):
+            Fleet(columns, served.address).send(relay=True).raise_if_refused()
+        assert served.wait_until_closed(30)
+    address = aggregator(edited(plan, close_after=None), state).address
+    receipt = Fleet(columns, address).send(relay=True)
+    assert (receipt.already_counted, receipt.counted) == (2, 998)
 
 
 def test_the_aggregator_is_killed_between_waves(serve, state, tmp_path):

@@ -11,7 +11,7 @@ import filelock
 from fedshot.errors import FedshotError, InputError
 from fedshot.system.database import open_private_database
 from fedshot_server.stores.base import Busy, Damaged, Store, StoreError
-from fedshot_server.stores.sqlite_files import NEEDS_LOG, identity, log_of, require_whole
+from fedshot_server.stores.sqlite_files import NEEDS_LOG, identity, log_of, require_whole, size_of
 
 BUSY_SECONDS = 5
 LOG_BYTES = 4 << 20  # at which the log is merged into the database, as SQLite would by itself
@@ -57,7 +57,7 @@ class SqliteStore(Store):
     def transaction(self) -> Iterator[None]:
         with self._failures():
             self._require_in_place()
-            if self._open_files and self._log.stat().st_size > self._merge_above:
+            if self._open_files and size_of(self._log) > self._merge_above:
                 self._merge_log("PASSIVE", keep_bytes=LOG_BYTES)
             with self._connection:
                 self.run(self._begin)
@@ -101,7 +101,7 @@ class SqliteStore(Store):
         [(busy, _, _)] = self.run(f"PRAGMA wal_checkpoint({mode})")
         self.run(f"PRAGMA journal_size_limit = {keep_bytes}")  # the new log's first commit cuts the file
         self.run("PRAGMA user_version = 0")
-        self._merge_above = max(LOG_BYTES, self._log.stat().st_size)
+        self._merge_above = max(LOG_BYTES, size_of(self._log))
         return not busy
 
     def _require_in_place(self) -> None:

@@ -26,8 +26,8 @@ def log_of(path: Path) -> Path:
 def require_whole(path: Path) -> None:
     """Refuses a database that was cut short or parted from its log. SQLite must not have opened it yet."""
     log = log_of(path)
-    size = _size(path)
-    if _size(log):
+    size = size_of(path)
+    if size_of(log):
         if not size:
             raise InputError(
                 f"{path} is missing, but its log is here; put it back, or remove {log.name} to start afresh"
@@ -60,5 +60,8 @@ def identity(path: Path) -> tuple[int, int] | None:
     return status.st_dev, status.st_ino
 
 
-def _size(path: Path) -> int:
-    return path.stat().st_size if path.exists() else 0
+def size_of(path: Path) -> int:
+    try:
+        return path.stat().st_size
+    except FileNotFoundError:
+        return 0

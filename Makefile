@@ -1,6 +1,7 @@
 PYTHON ?= python3
-BIN := .venv/bin
-READY := .venv/ready
+VENV := .venv
+BIN := $(VENV)/bin
+READY := $(VENV)/ready
 PROTOC = $(BIN)/python -m grpc_tools.protoc -Ifedshot/v1=proto proto/fedshot.proto
 STUBS = --python_out=$(1) --grpc_python_out=$(1) --mypy_out=$(1) --mypy_grpc_out=$(1)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
@@ -44,7 +45,7 @@ stubs: $(READY)-dev
 	$(PROTOC) $(call STUBS,common)
 
 $(READY): pyproject.toml constraints.txt
-	$(PYTHON) -m venv .venv
+	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install -q -c constraints.txt -e .
 	touch $@
 

@@ -1,9 +1,12 @@
+import json
+import os
 import subprocess
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
-from deployment.support import ROOT, need
+from deployment.support import DEAD_PROXY, ROOT, need
 
 NEEDS = {
     "docker": "a Docker engine",
@@ -29,3 +32,14 @@ def engine():
     subprocess.run(["docker", "compose", "build", "--quiet"], cwd=ROOT, check=True)
     with closing(docker.from_env(timeout=300)) as client:
         yield client
+
+
+@pytest.fixture
+def host_proxy(engine, tmp_path_factory, monkeypatch):
+    """Docker's client is told of a proxy, which it hands to every container. Nothing listens there."""
+    folder = tmp_path_factory.mktemp("docker")
+    usual = Path(os.environ.get("DOCKER_CONFIG") or Path.home() / ".docker")
+    (folder / "cli-plugins").symlink_to(usual / "cli-plugins")
+    proxies = {"httpProxy": DEAD_PROXY, "httpsProxy": DEAD_PROXY, "noProxy": "intranet.test"}
+    (folder / "config.json").write_text(json.dumps({"proxies": {"default": proxies}}))
+    monkeypatch.setenv("DOCKER_CONFIG", str(folder))

@@ -15,6 +15,7 @@ from fedshot.study.file import load_study, write_study
 from harness import unavailable
 
 ROOT = Path(__file__).parents[2]
+DEAD_PROXY = "http://127.0.0.1:9"
 
 
 def need(*programs):

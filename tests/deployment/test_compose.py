@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from deployment.support import ROOT, files_in, output_of, rehearsed, write_case
+from deployment.support import DEAD_PROXY, ROOT, files_in, output_of, rehearsed, write_case
 from fedshot.simulation import Experiment, simulate
 from fedshot_server import TokenKey
 from harness import wait_for
@@ -34,9 +34,9 @@ class Project:
             [*self.command, "up", "--build"], env=self.settings, text=True, **pipes
         )
 
-    def finish(self):
+    def finish(self, seconds=500):
         """Returns what `up` printed, and the result."""
-        printed = self.process.communicate(timeout=500)[0]
+        printed = self.process.communicate(timeout=seconds)[0]
         assert self.process.returncode == 0, printed
         states = {c.name: (c.status, c.attrs["State"]["ExitCode"]) for c in self.containers()}
         assert set(states.values()) == {("exited", 0)}, printed
@@ -164,6 +164,19 @@ def test_a_slow_container_is_waited_for_and_a_lost_one_is_made_up_for(project):
     assert re.search(r"[1-9][\d,]* already counted", printed)
     [same] = simulate([Experiment("poisson", "mre-c", 30_000, 1, 2, 256)])
     assert (result["workers"], result["error"]) == (30_000, pytest.approx(same.mean_error, rel=1e-3))
+
+
+def test_containers_go_round_the_hosts_proxy(project, host_proxy):
+    project.start(WORKERS=200, ROWS=1)
+    assert project.finish(100)[1]["workers"] == 200
+    assert f"https_proxy={DEAD_PROXY}" in project.containers("workers")[0].attrs["Config"]["Env"]
+
+
+def test_a_run_ends_with_its_report_even_if_the_result_is_not_reliable(project):
+    for settings in ({}, {"SET": "close_after=2"}):
+        printed, result = project.up(WORKERS=2, ROWS=1, METHOD="average", **settings)
+        assert (result["workers"], result["reliable"]) == (2, False)
+        assert f"signals_erased={str(not settings).lower()}" in printed
 
 
 def test_a_study_and_table_of_ones_own(project, tmp_path):

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from deployment.support import ROOT, need, output_of, write_case
+from deployment.support import DEAD_PROXY, ROOT, need, output_of, write_case
 from fedshot_server import make_credentials
 from harness import free_port, run_json, wait_for
 
@@ -137,7 +137,7 @@ def start_pod(engine, tmp_path):
     def start_pod(name, fields, kind="containers"):
         pod = workload(name)["spec"]["template"]["spec"]
         [container], security = pod[kind], pod["securityContext"]
-        environment, mounts = {}, {}
+        environment, mounts = {"https_proxy": DEAD_PROXY}, {}  # as some clusters give every pod
         for variable in container.get("env", []):
             match variable:
                 case {"valueFrom": {"fieldRef": {"fieldPath": key}} | {"secretKeyRef": {"key": key}}}:

@@ -31,7 +31,7 @@ def leftovers(engine):
 
 @pytest.mark.docker
 @pytest.mark.parametrize(("data", "options"), [("all.csv", []), ("rows", ["--set", "close_after=4"])])
-def test_containers_give_the_rehearsed_result(leftovers, tmp_path, data, options):
+def test_containers_give_the_rehearsed_result(leftovers, host_proxy, tmp_path, data, options):
     expected = write_case(tmp_path, SITES, 30)
     result = run_json("launch", tmp_path / "study.toml", tmp_path / data, "--parallel", 3, *options)
     assert (result["workers"], result["estimate"]) == (4, pytest.approx(expected))

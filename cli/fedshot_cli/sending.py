@@ -1,5 +1,6 @@
 """The workers' commands: `send`, `fleet`, `encode` and `relay`."""
 
+import atexit
 import gc
 import os
 import sys
@@ -229,6 +230,7 @@ def _start_lightly() -> None:
 def _collect_rarely() -> None:
     """Imports make many objects and no garbage. Searching them takes a tenth of a small worker's time."""
     gc.set_threshold(100_000)
+    atexit.register(gc.freeze)  # spares the last search, as the process ends
 
 
 def _facts(workers: "Fleet") -> dict[str, Any]:

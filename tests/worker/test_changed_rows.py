@@ -84,6 +84,23 @@ def test_a_refused_replacement_loses_nothing(aggregator):
         send(new, "a", address)  # the replacement is saved too, and need not be asked for again
 
 
+def test_a_site_is_withdrawn_and_replaced_with_one_new_signal(aggregator, tmp_path):
+    plan = drafted(table(1000), method="average", epsilon=100)  # long enough never to repeat by chance
+    address, rows = aggregator(plan).address, csv_file(tmp_path / "rows.csv", table(6))
+    run("send", rows, "--id", "a", "--server", address)
+    csv_file(rows, table(6, seed=1))
+    with Recorder(address) as recorder:
+        command = ["send", rows, "--id", "a", "--server", recorder.address]
+        assert "spends epsilon 100 again" in error_line(*command, status=2)
+        command += ["--if-changed", "replace"]
+        assert "replacement refused" in error_line(*command, "--max-epsilon", 199, status=2)
+        assert "CONFLICT" in run(*command, status=1).stderr
+        run("withdraw", "a", "--server", address)
+        assert run_json(*command, "--max-epsilon", 200)["counted"] == 1
+    refused, accepted = filter(None, recorder.messages())
+    assert refused == accepted == request_of(rows, plan)
+
+
 def test_each_replacement_counts_against_the_owners_limit(private_plan):
     options = {"consent": Consent(max_epsilon=0.3), "if_changed": "replace"}
     requests = [request_of(table(4, seed), private_plan, **options) for seed in range(3)]

@@ -84,6 +84,17 @@ def test_a_refused_replacement_loses_nothing(aggregator):
         send(new, "a", address)  # the replacement is saved too, and need not be asked for again
 
 
+def test_a_withdrawn_signal_comes_back_only_if_the_operator_allows_it(aggregator):
+    address = aggregator().address
+    send(table(4), "a", address)
+    with Client(address) as operator:
+        assert operator.withdraw("a").workers == 0
+        with pytest.raises(FedshotError, match="this very signal was withdrawn"):
+            send(table(4), "a", address)
+        operator.withdraw("a", allow_same=True)
+    assert send(table(4), "a", address).counted == 1
+
+
 def test_a_site_is_withdrawn_and_replaced_with_one_new_signal(aggregator, tmp_path):
     plan = drafted(table(1000), method="average", epsilon=100)  # long enough never to repeat by chance
     address, rows = aggregator(plan).address, csv_file(tmp_path / "rows.csv", table(6))

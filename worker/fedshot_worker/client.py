@@ -1,5 +1,6 @@
 """Calls to an aggregator. Each is repeated, with the same bytes, until it is answered or time runs out."""
 
+import os
 import random
 import time
 from collections import deque
@@ -13,7 +14,7 @@ from grpc import StatusCode
 
 from fedshot.errors import FedshotError
 from fedshot.protocol.plan import Plan
-from fedshot.protocol.wire import ACCEPTED, EXPLANATIONS, OUTCOME_NAMES, Role, Signals
+from fedshot.protocol.wire import ACCEPTED, EXPLANATIONS, OUTCOME_NAMES, Role, Signals, checked_id
 from fedshot.results.result import Result
 from fedshot.system.progress import Advance, ignore_progress
 from fedshot.v1 import fedshot_pb2 as pb
@@ -96,10 +97,17 @@ class Client:
         except (ValueError, RecursionError) as error:
             raise FedshotError(f"the aggregator's result cannot be read: {error}") from None
 
-    def withdraw(self, worker: str) -> Status:
-        """Take a worker's signal out of the open study, so that the worker can send another."""
-        answer = self._call(self._stub.Withdraw, pb.WithdrawRequest(worker=worker), "operator")
-        return Status.of(answer.status)
+    def withdraw(self, worker: str, *, allow_same: bool = False) -> Status:
+        """Take a worker's signal out of the study, so that the worker can send another.
+
+        The signal that was withdrawn is refused from then on, unless `allow_same`.
+        """
+        checked_id(worker)
+        # By this number the aggregator knows a retry, which must not take the worker's next signal too.
+        request = pb.WithdrawRequest(
+            worker=worker, request=int.from_bytes(os.urandom(8)), allow_same=allow_same
+        )
+        return Status.of(self._call(self._stub.Withdraw, request, "operator").status)
 
     def close_study(self, *, force: bool = False) -> Status:
         """Without `force`, a study whose result is not reliable is left open, with an error that says why."""

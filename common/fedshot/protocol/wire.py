@@ -28,7 +28,7 @@ ACCEPTED = (pb.COUNTED, pb.ALREADY_COUNTED)
 EXPLANATIONS: dict[int, str] = {
     pb.CONFLICT: (
         "a different signal was already counted under this id, and the first stands "
-        "until the operator takes it out with `fedshot withdraw`"
+        "until the operator takes it out with `fedshot withdraw`; or this very signal was withdrawn"
     ),
     pb.CLOSED: "the study is closed, and this signal was not counted",
     pb.UNKNOWN_PLAN: "the signal answers a plan that is not one of this study's",

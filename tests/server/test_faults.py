@@ -8,6 +8,8 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from dataclasses import replace
+from itertools import takewhile
 from pathlib import Path
 
 import numpy as np
@@ -87,6 +89,40 @@ def test_kills_under_load_lose_nothing_and_count_nobody_twice(serve, state, tmp_
         for signals in sent[:: len(sent) // 50 + 1]:
             assert set(client.submit_batch(signals)[0]) == {pb.ALREADY_COUNTED}
         assert as_json(client.result()) == offline_result(plan, everything)
+
+
+@pytest.mark.slow
+def test_kills_during_corrections_leave_each_worker_its_latest_signal(serve, state, found_in_files, tmp_path):
+    plan = drafted(table(100), method="average", bits=96)
+    served, rng, stop = serve(plan_file(tmp_path, plan), state=state), random.Random(0), threading.Event()
+    first, second = make_signals(plan, 20_000), make_signals(plan, 20_000, seed=1)
+    corrected = []
+
+    def correct():
+        with Client(Endpoint(served.address, timeout=120)) as client:
+            client.submit_batch(first)
+            for number in takewhile(lambda _: not stop.is_set(), range(20_000)):
+                client.withdraw(f"w{number}")
+                assert client.submit_batch(part(first, number, number + 1))[0][0] == pb.CONFLICT
+                assert client.submit_batch(part(second, number, number + 1))[0][0] in ACCEPTED
+                corrected.append(number)
+
+    with ThreadPoolExecutor() as pool:
+        correcting = pool.submit(correct)
+        try:
+            for _ in range(15):
+                done = len(corrected)
+                wait_for(lambda before=done: len(corrected) > before or correcting.done())
+                time.sleep(rng.uniform(0, 0.1))
+                served.kill()
+                served.start()
+        finally:
+            stop.set()
+        correcting.result()
+    payloads = part(second, 0, len(corrected)).payloads + part(first, len(corrected), 20_000).payloads
+    with Client(served.address) as client:
+        assert as_json(client.result()) == offline_result(plan, replace(first, payloads=payloads))
+    assert found_in_files(first.table[corrected]) == 0
 
 
 @pytest.mark.skipif(not hasattr(psutil.Process, "rlimit"), reason="needs prlimit")

@@ -161,7 +161,10 @@ class Tables:
         """Those that start in this range, in order."""
         entries = []
         for start, stop, wave, workers, checksum, payloads_checksum, payloads in self.store.run(
-            "SELECT * FROM fedshot_signals WHERE start >= ? AND start < ? ORDER BY start", first, limit
+            """SELECT start, stop, wave, workers, checksum, payloads_checksum, payloads FROM fedshot_signals
+            WHERE start >= ? AND start < ? ORDER BY start""",
+            first,
+            limit,
         ):
             ids_are_whole = _matches(workers, f"{start} {stop} {wave}", checksum)
             if not (ids_are_whole and _matches(payloads, "", payloads_checksum)):

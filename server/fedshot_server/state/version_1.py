@@ -26,7 +26,7 @@ class Version1(Tables):
         run, workers, plans, stage = self._only_row("run, workers, plans, stage", "study")
         counts = dict.fromkeys(range(plans), 0)
         for wave, ids in self.store.run(f"SELECT wave, workers FROM {self._log}"):
-            counts[wave] = counts.get(wave, 0) + ids.count(0)
+            counts[wave] = counts.get(wave, 0) + self._blob(ids).count(0)
         if len(counts) != plans or sum(counts.values()) != workers or stage not in STAGES:
             raise self.damaged("its head does not match its signals")
         terms = Terms.of(Plan.from_bytes(self.plan(0)).study)
@@ -40,19 +40,24 @@ class Version1(Tables):
         )
 
     def plan(self, wave: int) -> bytes:
-        return bytes(self._only_row("plan", f"plans WHERE wave = {wave}")[0])
+        return self._blob(self._only_row("plan", f"plans WHERE wave = {wave}")[0])
 
     def record(self, name: str) -> bytes:
-        return bytes(self._only_row(name, name)[0])
+        return self._blob(self._only_row(name, name)[0])
 
     def _entries(self, first: int, limit: int) -> list[Entry]:
         rows = self.store.run(
             f"SELECT * FROM {self._log} WHERE start >= ? AND start < ? ORDER BY start", first, limit
         )
         return [
-            Entry(start, start + workers.count(0), wave, workers, payloads or b"")
+            Entry(start, start + workers.count(0), wave, workers, self._blob(payloads or b""))
             for start, wave, workers, payloads in rows
         ]
+
+    def _blob(self, value: object) -> bytes:
+        if not isinstance(value, bytes):
+            raise self.damaged("parts of it cannot be read")
+        return value
 
     def _only_row(self, columns: str, table: str) -> Any:
         rows = self.store.run(f"SELECT {columns} FROM {self._prefix}_{table}")

@@ -1,6 +1,5 @@
 """The operator's commands: `status`, `withdraw`, `close` and `health`."""
 
-import secrets
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
@@ -42,14 +41,10 @@ def withdraw(
     as_json: Json = False,
 ) -> None:
     """Take a worker's signal out of the study and erase it, so that the worker can send another."""
-    from fedshot.protocol.wire import checked_id
-    from fedshot.v1 import fedshot_pb2 as pb
-    from fedshot_worker import Client, Status
+    from fedshot_worker import Client
 
-    checked_id(worker)
-    request = pb.WithdrawRequest(worker=worker, request=secrets.randbits(64), allow_same=allow_same)
     with Client(connection.endpoint()) as client:
-        _show(Status.of(client._call(client._stub.Withdraw, request, "operator").status), as_json)
+        _show(client.withdraw(worker, allow_same=allow_same), as_json)
     if not allow_same:
         note("The same signal is refused from now on. To accept it again, repeat this with --allow-same.")
 

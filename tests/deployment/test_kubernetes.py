@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from deployment.support import DEAD_PROXY, ROOT, need, output_of, write_case
+from deployment.support import ROOT, need, output_of, write_case
 from fedshot_server import make_credentials
 from harness import free_port, run_json, wait_for
 
@@ -29,6 +29,14 @@ def workload(name):
     documents = yaml.safe_load_all(output_of("kubectl", "kustomize", MANIFESTS / name))
     [found] = [document for document in documents if "template" in document.get("spec", {})]
     return found
+
+
+@pytest.mark.parametrize(("name", "kind"), [("job", "containers"), ("daemonset", "initContainers")])
+def test_workers_reach_the_aggregator_without_the_clusters_proxy(name, kind):
+    *_, document = yaml.safe_load_all((MANIFESTS / name / f"{name}.yaml").read_text())
+    [worker] = document["spec"]["template"]["spec"][kind]
+    assert f"--server={HOST}:50051" in worker["args"]
+    assert {"name": "no_grpc_proxy", "value": HOST} in worker["env"]
 
 
 @pytest.fixture(scope="module")
@@ -137,7 +145,7 @@ def start_pod(engine, tmp_path):
     def start_pod(name, fields, kind="containers"):
         pod = workload(name)["spec"]["template"]["spec"]
         [container], security = pod[kind], pod["securityContext"]
-        environment, mounts = {"https_proxy": DEAD_PROXY}, {}  # as some clusters give every pod
+        environment, mounts = {}, {}
         for variable in container.get("env", []):
             match variable:
                 case {"valueFrom": {"fieldRef": {"fieldPath": key}} | {"secretKeyRef": {"key": key}}}:

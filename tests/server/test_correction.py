@@ -1,5 +1,8 @@
 """Withdrawing a signal, and studies that list their sites."""
 
+import sqlite3
+from contextlib import closing
+
 import numpy as np
 import pytest
 
@@ -25,7 +28,7 @@ from fedshot.protocol.noise import worker_keys
 from fedshot.protocol.wire import Signals
 from fedshot.v1 import fedshot_pb2 as pb
 from fedshot_worker import Client, Fleet, send
-from harness import error_line, run, run_json
+from harness import error_line, run, run_json, wait_for
 
 SIGNALS = make_signals(PLAN, 100)
 FIRST, REST = part(SIGNALS, 0, 1), part(SIGNALS, 1, 100)
@@ -99,6 +102,20 @@ def test_a_withdrawn_signal_is_in_no_file(aggregator, state, found_in_files):
         assert found_in_files(signals.table[chosen]) == 0
         rest = signals.select(~np.isin(np.arange(3000), chosen))
         assert as_json(client.result()) == offline_result(plan, rest)
+
+
+@pytest.mark.parametrize("state", ["sqlite"], indirect=True)
+def test_a_reader_delays_only_the_erasure_from_the_files(aggregator, state, found_in_files):
+    plan = exact_plan()
+    address, signals = aggregator(plan, state).address, make_signals(plan, 200)
+    outcomes_of(address, part(signals, 0, 100))
+    with Client(address) as client, closing(sqlite3.connect(state)) as reader:
+        reader.executescript("BEGIN; SELECT count(*) FROM fedshot_signals")
+        assert client.withdraw("w0").workers == 99
+        assert set(outcomes_of(address, part(signals, 100, 200))) == {pb.COUNTED}
+        assert client.is_healthy()
+        assert found_in_files(signals.table[:1]) == 1
+    wait_for(lambda: not found_in_files(signals.table[:1]))
 
 
 def test_every_replica_follows_a_withdrawal(aggregator, postgres):

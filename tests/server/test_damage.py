@@ -183,6 +183,26 @@ def test_a_database_that_is_copied_without_its_log_is_refused(serve, aggregator,
         aggregator(PLAN, served.state)
 
 
+@pytest.mark.parametrize("withdrawn", [0, 1])  # a withdrawal wipes the log, and starts another
+def test_a_log_that_is_cut_is_refused(serve, aggregator, tmp_path, withdrawn):
+    served, copy = serve(PLAN_FILE), tmp_path / "copy.db"
+    with Client(served.address) as client:
+        client.submit_batch(part(SIGNALS, 0, 100))
+        if withdrawn:
+            client.withdraw("w0")
+        client.submit_batch(part(SIGNALS, 100, 3000))
+    served.kill()
+    shutil.copy(served.state, copy)
+    log = Path(f"{served.state}-wal").read_bytes()
+    for kept in (10, 32 + 24 + 4096, len(log.rstrip(b"\0")) - 4000):  # the second ends with a whole commit
+        Path(f"{copy}-wal").write_bytes(log[:kept])
+        for attempt in (read_result, lambda state: aggregator(PLAN, state)):
+            with pytest.raises(InputError, match=r"copy\.db-wal.* is cut short"):
+                attempt(copy)
+    Path(f"{copy}-wal").write_bytes(log)
+    assert read_result(copy).workers == 3000 - withdrawn
+
+
 def test_a_backup_is_whole_while_serving_after_a_kill_and_after_a_stop(
     serve, aggregator, tmp_path, monkeypatch
 ):

@@ -11,16 +11,16 @@ import filelock
 from fedshot.errors import FedshotError, InputError
 from fedshot.system.database import open_private_database
 from fedshot_server.stores.base import Busy, Damaged, Store, StoreError
-from fedshot_server.stores.sqlite_files import NEEDS_LOG, identity, log_of, require_whole, size_of
+from fedshot_server.stores.sqlite_files import LOG_BYTES, identity, log_of, pad_log, require_whole, size_of
 
 BUSY_SECONDS = 5
-LOG_BYTES = 4 << 20  # at which the log is merged into the database, as SQLite would by itself
 ERASING = """
     PRAGMA secure_delete = ON;   -- freed pages are zeroed
     PRAGMA temp_store = MEMORY;  -- no copy of a page in a temporary folder, which a container may lack
 """
-SERVING = """
+SERVING = f"""
     PRAGMA journal_mode = WAL;
+    PRAGMA journal_size_limit = {LOG_BYTES};
     PRAGMA wal_autocheckpoint = 0;  -- each merge must leave the mark: see sqlite_files.py
     PRAGMA busy_timeout = 100;      -- only a wipe waits for readers, and signals wait for it
 """
@@ -57,12 +57,13 @@ class SqliteStore(Store):
     def transaction(self) -> Iterator[None]:
         with self._failures():
             self._require_in_place()
-            if self._open_files and size_of(self._log) > self._merge_above:
-                self._merge_log("PASSIVE", keep_bytes=LOG_BYTES)
             with self._connection:
                 self.run(self._begin)
                 yield
             self._require_in_place()
+            # Before the commit is acknowledged, since a cut would not be noticed beyond the mark.
+            if self._open_files and size_of(self._log) > self._merge_above:
+                self._merge_log()
 
     def run(self, statement: str, *values: object) -> list[Any]:
         return self._connection.execute(statement, values).fetchall()
@@ -78,13 +79,16 @@ class SqliteStore(Store):
 
     def wipe_log(self) -> None:
         with self._failures():
-            if not self._merge_log("RESTART", keep_bytes=0):
+            [(busy, _, _)] = self.run("PRAGMA wal_checkpoint(TRUNCATE)")  # which also clears the mark
+            self._merge_log()
+            if busy:
                 raise Busy(f"another program, such as a backup, is reading {self.name}")
 
     def start_serving(self) -> None:
         with self._failures():
             self._connection.executescript(SERVING)
-            self._merge_log("RESTART", keep_bytes=0)
+            self.exists()  # the first read makes the log's file
+            self._merge_log()
         self._open_files = {path: identity(path) for path in (self._path, self._log)}
 
     def close(self) -> None:
@@ -95,14 +99,14 @@ class SqliteStore(Store):
         mode = "mode=ro" if self._log.exists() else "immutable=1"
         return sqlite3.connect(f"{self._path.as_uri()}?{mode}", timeout=BUSY_SECONDS, uri=True)
 
-    def _merge_log(self, mode: str, keep_bytes: int) -> bool:
-        """Copy the log into the database, with the mark. False if a reader kept it from starting anew."""
-        self.run(f"PRAGMA user_version = {NEEDS_LOG}")
-        [(busy, _, _)] = self.run(f"PRAGMA wal_checkpoint({mode})")
-        self.run(f"PRAGMA journal_size_limit = {keep_bytes}")  # the new log's first commit cuts the file
-        self.run("PRAGMA user_version = 0")
+    def _merge_log(self) -> None:
+        """Copy the log into the database, with the mark. A reader may keep the log from starting anew."""
+        self.run(f"PRAGMA user_version = {pad_log(self._log)}")
+        try:
+            self.run("PRAGMA wal_checkpoint(PASSIVE)")
+        finally:  # or a clean stop would leave the mark, and no log
+            self.run("PRAGMA user_version = 0")
         self._merge_above = max(LOG_BYTES, size_of(self._log))
-        return not busy
 
     def _require_in_place(self) -> None:
         """SQLite would go on writing to a file that no restart can find."""

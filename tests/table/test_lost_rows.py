@@ -39,6 +39,20 @@ def test_a_quote_that_would_swallow_rows_is_refused_by_line(save, remarks, end):
         rows_read(save(with_remarks(remarks, end=end)))
 
 
+@pytest.mark.parametrize(
+    "pair",
+    [
+        'Ann,1,2,"big, red\nBo,3,4,pipe 12"',
+        '"Lee, Ann",1,2,"big\nBo,3,4,pipe 12"',
+        '"big,1,2,ok\npipe 12",3,4,"wet, cold"',
+        '"big, red,1,2,ok\npipe 12",3,4,ok',
+    ],
+)
+def test_a_comma_in_a_cell_does_not_hide_that_two_rows_became_one(save, pair):
+    with pytest.raises(InputError, match="line 3: a quotation mark"):
+        rows_read(save(f"name,y,x,remark\nCy,5,6,ok\n{pair}\nDi,7,9,ok\n"))
+
+
 def test_a_quote_in_the_header_swallows_no_rows(save):
     with pytest.raises(InputError, match="line 1: a quotation mark"):
         rows_read(save(with_remarks({20: '12"'}).replace("remark", '"remark')))
@@ -58,6 +72,18 @@ def test_an_open_quote_in_a_long_file_is_refused_by_line(tmp_path, rows):
 )
 def test_an_awkward_cell_in_an_unused_column_costs_no_row(save, remark):
     assert rows_read(save(with_remarks({3: remark, 30: remark}))) == 40
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        'y,remark,x\n1,"seen, well\nno pain, home",2\n',
+        'y,x,remark\n1,2,"seen\npain, 3, better"\n',
+        'remark,y,x\n"pain, fever,\nbetter",1,2\n',
+    ],
+)
+def test_prose_with_as_many_commas_as_a_row_is_one_cell(save, table):
+    assert read_table(save(table), ["y", "x"]).numbers("x").tolist() == [2]
 
 
 def test_a_row_with_only_unused_values_is_counted_and_keeps_its_place(save):

@@ -1,6 +1,7 @@
 """What the rows of a delimited file are. Both readers go by this, so that no row is lost by either."""
 
 import csv
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice, tee
@@ -73,17 +74,30 @@ def check_quotes(lines: list[str], number: int, dialect: Dialect, rows_expected:
         next(csv.reader(lines, delimiter=dialect.delimiter, strict=True))
     except csv.Error:
         raise InputError(f"{where} is never closed; close or remove it") from None
-    if sum(_reads_as_row(line, dialect) for line in lines) > rows_expected:
-        raise InputError(f"{where} takes the rows below it into one cell; close or remove it")
+    first, *others = (_cells_without_quotes(line, dialect) for line in lines)
+    # The cell that a stray mark opens may hold delimiters, so its line may be wider than a row.
+    rows = _is_row(first[: dialect.width], dialect) or _is_row(first[-dialect.width :], dialect)
+    if rows + sum(_is_row(cells, dialect) for cells in others) > rows_expected:
+        raise InputError(
+            f"{where} takes the rows below it into one cell; close or remove it, "
+            "or if those lines are one cell, save the table as Parquet"
+        )
 
 
 def is_blank(cells: list[str]) -> bool:
     return not "".join(cells).strip(PADDING)
 
 
-def _reads_as_row(line: str, dialect: Dialect) -> bool:
-    """Prose may have as many commas as a row, but it has no numbers where the table has them."""
-    cells = line.replace('"', "").split(dialect.delimiter)
+def _cells_without_quotes(line: str, dialect: Dialect) -> list[str]:
+    """As the line would be read if its unpaired quotation marks meant nothing."""
+    delimiter = re.escape(dialect.delimiter)
+    quoted_cell = rf'(?<![^{delimiter}])"(?:[^"]|"")*+"(?![^{delimiter}\r\n])'
+    line = re.sub(quoted_cell, lambda cell: cell[0].replace(dialect.delimiter, " "), line)
+    return line.replace('"', "").split(dialect.delimiter)
+
+
+def _is_row(cells: list[str], dialect: Dialect) -> bool:
+    """Prose may have as many commas as a row, but not a number wherever the table has one."""
     if len(cells) != dialect.width:
         return False
-    return not dialect.numeric or any(fits_among_numbers(cells[i].strip()) for i in dialect.numeric)
+    return all(fits_among_numbers(cells[i].strip()) for i in dialect.numeric)

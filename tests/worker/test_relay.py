@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from calls import PLAN, PLAN_FILE, drafted, make_signals, plan_with, table
+from calls import PLAN, PLAN_FILE, drafted, edited, exact_plan, make_signals, plan_file, plan_with, table
 from fedshot.errors import FedshotError
 from fedshot.study.file import write_study
 from fedshot_worker import Client, Endpoint, Signal, encode, read_frames, relay_frames, send
@@ -180,3 +180,13 @@ def test_damage_in_a_spool_is_named_and_never_counted(aggregator, piped_relay, o
     spool.write_bytes(content.replace(b"device-2", b"device-9"))
     receipt = run_json(*command, status=1)
     assert (receipt["counted"], [refusal["outcome"] for refusal in receipt["refusals"]]) == (3, ["DAMAGED"])
+
+
+def test_frames_that_a_held_study_turns_away_wait_until_it_opens_again(aggregator, tmp_path):
+    plan, state = exact_plan(close_after=2), tmp_path / "state.db"
+    command = ["relay", "--frames", plan_file(tmp_path, plan), "-", "--server"]
+    with aggregator(plan, state) as served:
+        receipt = run_json(*command, served.address, stdin=lines_of(0, 50, plan), status=1)
+        assert (receipt["counted"], receipt["refused"]) == (2, 48)
+    with aggregator(edited(plan, close_after=100), state) as served:
+        assert run_json(*command, served.address, stdin="")["counted"] == 48

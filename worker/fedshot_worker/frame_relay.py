@@ -19,6 +19,9 @@ from fedshot_worker.spool import Spool
 
 Show = Callable[[Refused | str], None]
 
+# The right aggregator may come up, and a held study may open again. Frames with these stay in the spool.
+MAY_COUNT_LATER = {pb.UNKNOWN_PLAN, pb.CLOSED}
+
 
 def relay_frames(
     file: BinaryFile,
@@ -79,7 +82,7 @@ def _send_through(
             except FedshotError as error:
                 raise FedshotError(f"{error}; the frames wait in {spool.path} for the next run") from None
             outage_shown = False
-            if pb.UNKNOWN_PLAN not in outcomes:  # else this is the wrong aggregator, and they wait for theirs
+            if MAY_COUNT_LATER.isdisjoint(outcomes):
                 spool.erase(load.numbers)
             receipt.add(load.signals, outcomes, size, show)
     receipt += intake.receipt

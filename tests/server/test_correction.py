@@ -9,6 +9,7 @@ import pytest
 from calls import (
     PLAN,
     PLAN_FILE,
+    Recorder,
     as_json,
     drafted,
     exact_plan,
@@ -178,3 +179,15 @@ def test_only_listed_sites_count_and_the_status_names_who_is_missing(aggregator)
     assert run("status", "--server", address).stdout.endswith("missing: site1, tromsø\n")
     with Client(address) as client:
         assert client.withdraw("site2").missing == ["site1", "site2", "tromsø"]
+
+
+def test_unlisted_workers_send_nothing_and_do_not_stop_their_fleet_in_waves(aggregator):
+    rows, sites = table(1000) | {"id": [f"s{row % 100}" for row in range(1000)]}, range(0, 100, 2)
+    plan = drafted(rows, method="waves", worker_column="id", patience=0.1, sites=[f"s{n}" for n in sites])
+    address = aggregator(plan).address
+    receipt = Fleet(rows, address).send()
+    assert (receipt.counted, receipt.refused) == (50, 50)
+    assert {refusal.outcome for refusal in receipt.refusals} == {"UNLISTED"}
+    with Recorder(address) as recorder, pytest.raises(FedshotError, match="UNLISTED"):
+        send(table(10), "s1", recorder.address)
+    assert not any(recorder.messages())

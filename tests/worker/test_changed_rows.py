@@ -1,5 +1,7 @@
 """Rows that change after their signal was saved, and tables whose row numbers collide."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -154,6 +156,22 @@ def test_a_second_table_of_row_numbers_is_refused_and_then_counts_under_its_own_
             Fleet(second, address, outbox=outbox).send(relay=True)
     assert counted(address) == 300
     assert Fleet(second, address, id_prefix="second", outbox=outbox).send(relay=True).counted == 700
+
+
+@pytest.mark.parametrize("processes", [1, 2])
+def test_rows_that_took_free_numbers_before_a_conflict_are_named(aggregator, tmp_path, processes):
+    address, first, second = aggregator().address, table(300), table(300, seed=1)
+    first["x"][[0, 1, 40]] = np.nan
+    Fleet(first, address).send(relay=True)
+    with pytest.raises(FedshotError, match=r"after 3 signal.*fedshot withdraw") as refusal:
+        Fleet(second, address, outbox=tmp_path).send(processes=processes)
+    [named] = re.findall(r"count twice \((.*)\)", str(refusal.value))
+    assert sorted(named.split(", ")) == ["1", "2", "41"]
+    with Client(address) as operator:
+        for worker in named.split(", "):
+            operator.withdraw(worker)
+    Fleet(second, address, id_prefix="second", outbox=tmp_path).send(relay=True)
+    assert counted(address) == 297 + 300
 
 
 @pytest.mark.parametrize("outbox", ["same", "other"])

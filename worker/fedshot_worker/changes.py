@@ -8,6 +8,7 @@ from fedshot.errors import FedshotError, InputError
 IfChanged = Literal["refuse", "keep", "replace"]
 
 ANOTHER_TABLE = "if this is another table, give its rows ids of their own with --id-prefix NAME"
+NAMED_IDS = 200  # in one message
 
 
 def rows_changed(first: bytes, workers: int, numbered: bool, epsilon: float | None) -> InputError:
@@ -25,11 +26,24 @@ def rows_changed(first: bytes, workers: int, numbered: bool, epsilon: float | No
     )
 
 
-def row_number_taken(worker: bytes, counted: int) -> FedshotError:
+class RowNumberTaken(FedshotError):
     """Signals under an epsilon or in waves differ from run to run, so this may even be the same table."""
-    extent = f"after {counted:,} signal(s) were counted" if counted else "with nothing counted"
-    return FedshotError(
-        f"CONFLICT: another signal was counted under the row number {worker.decode()!r}, so the "
-        f"fleet stopped {extent}: {ANOTHER_TABLE}; "
-        "if it is the same one, add --if-changed keep to send the rest"
-    )
+
+    def __init__(self, worker: bytes, counted: int, first_counted: list[bytes]) -> None:
+        """The last two are about the row numbers that were still free, and that this run has taken."""
+        super().__init__(worker, counted, first_counted)  # so that it can pass between processes
+        self.worker, self.counted, self.first_counted = worker, counted, first_counted[:NAMED_IDS]
+
+    def __str__(self) -> str:
+        extent, undo = "with nothing counted", ""
+        if self.counted:
+            extent = f"after {self.counted:,} signal(s) were counted"
+            named = b", ".join(self.first_counted).decode()
+            if self.counted > len(self.first_counted):
+                named += " and more"
+            undo = f", and have the operator `fedshot withdraw` those, or they will count twice ({named})"
+        return (
+            f"CONFLICT: another signal was counted under the row number {self.worker.decode()!r}, so the "
+            f"fleet stopped {extent}: {ANOTHER_TABLE}{undo}; "
+            "if it is the same one, add --if-changed keep to send the rest"
+        )

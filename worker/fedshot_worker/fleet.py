@@ -15,12 +15,13 @@ from fedshot.system.address import DEFAULT_ADDRESS
 from fedshot.system.progress import Advance, ignore_progress
 from fedshot.table import Source
 from fedshot.uplinks import uplink_for
+from fedshot.v1 import fedshot_pb2 as pb
 from fedshot_worker.changes import IfChanged
 from fedshot_worker.client import Client
 from fedshot_worker.consent import ANYTHING, Consent
 from fedshot_worker.endpoint import Endpoint, as_endpoint
 from fedshot_worker.job import Job, plan_arithmetic
-from fedshot_worker.receipt import Receipt
+from fedshot_worker.receipt import Receipt, Refused
 from fedshot_worker.single import Signal, within_budget
 
 MAX_PROCESSES = 256
@@ -103,17 +104,19 @@ class Fleet:
         """
         if not 1 <= processes <= MAX_PROCESSES:
             raise InputError(f"the number of processes must be from 1 to {MAX_PROCESSES}")
+        job, receipt = _only_listed(self.job, self.plan.study.sites)
         if len(self._endpoint.tokens) > 1 and not relay:
-            for worker in self.job.ids.tolist():  # a missing token stops the fleet before it starts
+            for worker in job.ids.tolist():  # a missing token stops the fleet before it starts
                 self._endpoint.metadata("worker", worker)
-        processes = min(processes, len(self))
-        if processes <= 1:
-            return self.job.send(self._endpoint, relay, advance) if len(self) else Receipt()
+        processes = min(processes, len(job.ids))
+        if processes == 1:
+            receipt += job.send(self._endpoint, relay, advance)
+        elif processes > 1:
+            from fedshot_worker.processes import send_in_processes
 
-        from fedshot_worker.processes import send_in_processes
-
-        self.job.check()  # one process must not send while another refuses
-        return send_in_processes(self.job, processes, self._endpoint, relay, advance)
+            job.check()  # one process must not send while another refuses
+            receipt += send_in_processes(job, processes, self._endpoint, relay, advance)
+        return receipt
 
     def signal(self) -> tuple[Signal, Receipt]:
         """The signal of a single worker, and a receipt that says whether it is stale or a replacement."""
@@ -155,6 +158,17 @@ def encode(
     """One worker's signal, for a link that is not gRPC. The same rows give the saved one again."""
     one = Fleet(data, worker=worker, plan=plan, consent=consent, outbox=outbox, if_changed=if_changed)
     return one.signal()[0]
+
+
+def _only_listed(job: Job, sites: tuple[str, ...] | None) -> tuple[Job, Receipt]:
+    """The other workers are refused here. Their signals would leave in vain, and no wave would admit them."""
+    receipt = Receipt()
+    if sites is None:
+        return job, receipt
+    is_listed = np.isin(job.ids, [site.encode() for site in sites])
+    for worker in job.ids[~is_listed].tolist():
+        receipt.refuse(Refused.worker(worker, pb.UNLISTED))
+    return job.select(np.flatnonzero(is_listed)), receipt
 
 
 def _prefixed(prefix: str, ids: Ids) -> Ids:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +21,7 @@ from fedshot.protocol.wire import Signals
 from fedshot.system.progress import Advance
 from fedshot.v1 import fedshot_pb2 as pb
 from fedshot_worker.batches import most_signals
-from fedshot_worker.changes import IfChanged, row_number_taken, rows_changed
+from fedshot_worker.changes import NAMED_IDS, IfChanged, RowNumberTaken, rows_changed
 from fedshot_worker.client import Client
 from fedshot_worker.consent import ANYTHING, Consent
 from fedshot_worker.endpoint import Endpoint
@@ -67,6 +68,7 @@ class Job:
 
     def send(self, endpoint: Endpoint, relay: bool, advance: Advance) -> Receipt:
         receipt = Receipt()
+        first_counted: list[bytes] = []
         with Client(endpoint) as client, self._open_outbox() as outbox:
             self._require_permission(outbox)
             self._require_clear_answers(outbox, client)
@@ -85,8 +87,11 @@ class Job:
                 receipt.add(ready.signals, outcomes, size)
                 receipt.stale += int(ready.stale.sum())
                 receipt.replaced += int((ready.made > 1).sum())
+                if len(first_counted) < NAMED_IDS:
+                    first_counted += compress(ready.signals.ids, (each == pb.COUNTED for each in outcomes))
                 if self.numbered and self.if_changed == "refuse" and pb.CONFLICT in outcomes:
-                    raise row_number_taken(ready.signals.ids[outcomes.index(pb.CONFLICT)], receipt.counted)
+                    worker = ready.signals.ids[outcomes.index(pb.CONFLICT)]
+                    raise RowNumberTaken(worker, receipt.counted, first_counted)
         return receipt
 
     def only_signal(self) -> Ready:

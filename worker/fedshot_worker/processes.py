@@ -9,6 +9,7 @@ import numpy as np
 from fedshot.errors import FedshotError
 from fedshot.system.children import follow_parent, possible_processes
 from fedshot.system.progress import Advance
+from fedshot_worker.changes import RowNumberTaken
 from fedshot_worker.endpoint import Endpoint
 from fedshot_worker.job import Job
 from fedshot_worker.receipt import Receipt
@@ -23,6 +24,7 @@ def send_in_processes(
     jobs = [whole.select(np.arange(first, len(whole.ids), processes)) for first in range(processes)]
     context = multiprocessing.get_context("spawn")  # gRPC channels do not survive a fork
     receipt = Receipt()
+    stops: list[RowNumberTaken] = []  # each process finds its own, and knows what it has counted
     with ExitStack() as cleanup:
         pipes = []
         for _ in jobs:
@@ -45,10 +47,17 @@ def send_in_processes(
                         case Receipt() as own:
                             receipt += own
                             pipes.remove(pipe)
+                        case RowNumberTaken() as stop:
+                            stops.append(stop)
+                            pipes.remove(pipe)
                         case error:
                             raise error
         except (EOFError, ConnectionError):
             raise FedshotError("a worker process died; run the fleet again to send the rest") from None
+    if stops:
+        counted = receipt.counted + sum(stop.counted for stop in stops)
+        named = [worker for stop in stops for worker in stop.first_counted]
+        raise RowNumberTaken(stops[0].worker, counted, named)
     return receipt
 
 

@@ -158,6 +158,14 @@ def test_a_second_table_of_row_numbers_is_refused_and_then_counts_under_its_own_
     assert Fleet(second, address, id_prefix="second", outbox=outbox).send(relay=True).counted == 700
 
 
+def test_in_waves_a_large_table_meets_a_small_ones_row_numbers_at_once(aggregator, tmp_path):
+    address = aggregator(drafted(table(1000), method="waves", patience=0.05)).address
+    Fleet(table(3, seed=1), address).send(relay=True)
+    with pytest.raises(FedshotError, match="with nothing counted"):
+        Fleet(table(1000), address, outbox=tmp_path).send(relay=True)
+    assert counted(address) == 3
+
+
 @pytest.mark.parametrize("processes", [1, 2])
 def test_rows_that_took_free_numbers_before_a_conflict_are_named(aggregator, tmp_path, processes):
     address, first, second = aggregator().address, table(300), table(300, seed=1)

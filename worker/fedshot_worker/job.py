@@ -153,7 +153,9 @@ class Job:
                 if used or not len(admitted):
                     assert plan_for is not None
                     plan, admitted = self._next_plan(plan, plan_for, waiting, turns)
-                admitted, used = _paced(admitted, turns, sent), True
+                lowest, admitted, used = admitted[:1], _paced(admitted, turns, sent), True
+                if self.numbered and not sent:  # another table is likeliest to have the lowest row number
+                    admitted = np.union1d(lowest, admitted)
             for positions, signals in self._encode(plan, admitted, keys, sent):
                 if not outbox.save(signals, positions):
                     break

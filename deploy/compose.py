@@ -90,7 +90,10 @@ def setup(
         simulated, plan = None, load_plan(STUDY, keys)
         found = read_rows(DATA, plan, plan.study.worker_column)
         note(found.note)
-        ids, reference = found.ids, Reference("pooled fit", pooled_fit(plan, found.rows)[0].tolist())
+        pooled = pooled_fit(plan, found.rows)
+        if pooled is None:
+            raise InputError("the pooled fit does not converge; `fedshot fit` on this table says why")
+        ids, reference = found.ids, Reference("pooled fit", pooled[0].tolist())
         with DATA.open("rb") as table:
             source = hashlib.file_digest(table, "sha256").digest()
 
@@ -147,8 +150,6 @@ def work(server: Server) -> None:
         else:
             receipt = send_simulated(part.simulated, part, aggregator)
         receipt.raise_if_refused()
-        if receipt.stale:  # an epsilon is spent once
-            note(f"{receipt.stale:,} signal(s) were saved before their rows changed, and stand.")
         note(
             f"Part {part.index + 1} of {part.count}: "
             f"{receipt.counted:,} counted, {receipt.already_counted:,} already counted"

@@ -116,3 +116,9 @@ def kinds(result, fatal=True):
 
 def replaced(struct, **changes):
     return msgspec.structs.replace(struct, **changes)
+
+
+def errors_are_as_stated(result, pooled_errors):
+    """None is much below the pooled fit's, or much further above it than `widening` says."""
+    ratios = numbers(result.std_error) / pooled_errors
+    return ratios.min() > 0.85 and ratios.max() < 1.15 * result.widening

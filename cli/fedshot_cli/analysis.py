@@ -27,6 +27,9 @@ FleetSizes = Annotated[
     str | None, Option("--sweep-workers", metavar="M,M,...", help="Try samples of this many workers.")
 ]
 Repeats = Annotated[int, Option("--repeats", min=1, help="Seeds for each line of a sweep.")]
+Rounds = Annotated[
+    int, Option("--rounds", metavar="K", help="Send K times, each time centred on the last result.")
+]
 Csv = Annotated[
     Path | None, Option("--csv", metavar="FILE", help="Also write the coefficients, or the sweep.")
 ]
@@ -92,6 +95,7 @@ def fit(
     study: Annotated[
         Path | None, Option(metavar="FILE", help="A study file to rehearse, in place of --formula.")
     ] = None,
+    rounds: Rounds = 1,
     budgets: Budgets = None,
     fleet_sizes: FleetSizes = None,
     repeats: Repeats = 5,
@@ -109,16 +113,16 @@ def fit(
     if model is None or (study and formula):
         raise InputError("give either --formula or --study")
     if budgets is None and fleet_sizes is None:
-        fitted = fedshot.fit(model, data, progress=progress, **keys)
+        fitted = fedshot.fit(model, data, rounds=rounds, progress=progress, **keys)
         with progress("Fitting the pooled rows"):
             result = fitted.compared
-        show_result(
-            result, as_json=as_json, report=report, extra={"dropped": fitted.dropped}, rows=fitted.note
-        )
+        show_result(result, as_json=as_json, report=report, rows=fitted.note)
         if csv:
             fitted.to_csv(csv)
     elif report:
         raise InputError("--report shows one fit, so it cannot go with a sweep; use --csv")
+    elif rounds != 1:
+        raise InputError("a sweep tries the first round alone, so it cannot go with --rounds")
     else:
         grid = {
             "budgets": _counts("--sweep-bits", budgets),

@@ -24,6 +24,7 @@ COMMANDS: list[Callable[..., None]] = [
     *(serving.serve, serving.plan, serving.credentials),
     *(sending.send, sending.fleet, sending.encode, sending.relay),
     *(operating.status, results.result, operating.withdraw, operating.close, operating.health),
+    results.combine,
     launch.launch,
 ]
 for command in COMMANDS:

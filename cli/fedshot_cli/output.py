@@ -44,7 +44,7 @@ def show_result(
     extra: Mapping[str, Any] | None = None,
     rows: str = "",
 ) -> None:
-    """Print a result and write its report. `extra` has more JSON keys, and `rows` a note on dropped rows."""
+    """Print a result and write its report. `extra` has more JSON keys, and `rows` a note on the table."""
     import msgspec
 
     from fedshot.results.summary import distance, message_bytes, summarise
@@ -52,6 +52,7 @@ def show_result(
     if as_json:
         derived = {"message_bytes": message_bytes(result.max_payload_bits), "z": distance(result)}
         print_json({**msgspec.to_builtins(result), **derived, **(extra or {})})
+        note(rows)
     else:
         print(summarise(result, rows), flush=True)
     if report:

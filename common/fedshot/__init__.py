@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from fedshot.methods import build_estimator
     from fedshot.models import Loss, register_loss
     from fedshot.results.fit import Fit, UnreliableWarning
+    from fedshot.results.rounds import next_plan
     from fedshot.study import Study
     from fedshot.study.draft import draft_study
     from fedshot.study.file import load_study, write_study
@@ -26,6 +27,7 @@ _MODULES = {
     "draft_study": "study.draft",
     "fit": "api",
     "load_study": "study.file",
+    "next_plan": "results.rounds",
     "plan_study": "api",
     "register_loss": "models",
     "sweep": "api",
@@ -42,6 +44,7 @@ __all__ = [
     "draft_study",
     "fit",
     "load_study",
+    "next_plan",
     "plan_study",
     "register_loss",
     "sweep",

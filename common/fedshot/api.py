@@ -6,12 +6,14 @@ from typing import Any
 
 import msgspec
 
+from fedshot import limits
 from fedshot.errors import InputError
 from fedshot.methods import methods_named
 from fedshot.methods.planning import first_plan
 from fedshot.protocol.plan import Plan
 from fedshot.protocol.reading import WorkerRows, read_rows
 from fedshot.results.fit import Fit
+from fedshot.results.rounds import next_plan
 from fedshot.simulation.on_tables import Trial, rehearse_table, sweep_table, with_pooled
 from fedshot.study import Study
 from fedshot.study.draft import draft
@@ -34,6 +36,7 @@ def fit(
     *,
     family: str | None = None,
     worker_column: str | None = None,
+    rounds: int = 1,
     progress: Progress = no_progress,
     **keys: Any,
 ) -> Fit:
@@ -41,12 +44,19 @@ def fit(
 
     `data` is a path, a pandas, polars or Arrow table, or a dict of arrays. Without a worker column each row
     is a worker. `keys` are any other keys of the study file, such as `method`, `bits` or `epsilon`. A study
-    may take the formula's place; otherwise one is drafted from the table.
+    may take the formula's place; otherwise one is drafted from the table. In each of several `rounds`, every
+    worker sends again from the same rows.
     """
+    if not 1 <= rounds <= limits.MAX_ROUNDS:
+        raise InputError(f"rounds must be from 1 to {limits.MAX_ROUNDS}")
     with progress("Reading", None):
         plan, workers = prepare(formula, data, keys | {"family": family, "worker_column": worker_column})
-    with progress("Encoding", len(workers.ids)) as advance:
+    with progress("Encoding", rounds * len(workers.ids)) as advance:
         result = rehearse_table(plan, workers.rows, workers.ids, advance)
+        for _ in range(rounds - 1):
+            plan = next_plan(plan, result)
+            result = rehearse_table(plan, workers.rows, workers.ids, advance)
+    result = msgspec.structs.replace(result, dropped=workers.dropped)
     return Fit(result, plan, lambda: with_pooled(result, plan, workers.rows), workers.dropped, workers.note)
 
 

@@ -107,7 +107,7 @@ class Service:
                 wait = ledger.head.terms.patience / 2 * max(0.1, 1 - ledger.latest.admit / max(turn, 1e-9))
                 return pb.GetPlanResponse(wait_seconds=min(wait, LONGEST_WAIT), run=ledger.head.run)
             ledger.quiet.handed_out += 1
-        return pb.GetPlanResponse(plan=ledger.latest.data, run=ledger.head.run)
+        return pb.GetPlanResponse(plan=ledger.latest.data, run=ledger.head.run, closed=ledger.head.closed)
 
     async def submit(self, request: pb.SubmitRequest) -> pb.SubmitResponse:
         payload, bits = request.payload, request.bits

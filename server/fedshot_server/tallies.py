@@ -11,6 +11,7 @@ import msgspec
 
 from fedshot.protocol.estimator import Estimator, Wave
 from fedshot.protocol.noise import worker_keys
+from fedshot.protocol.plan import Plan
 from fedshot.protocol.steps import tally_payloads
 from fedshot.protocol.tally import Tally
 from fedshot.results.decoding import decode_result
@@ -85,3 +86,10 @@ def read_result(state: str | Path) -> Result:
             except ValueError:  # state 1 has no checksum that would have failed
                 raise tables.damaged("its result cannot be read") from None
     return decode_result(tallies.waves(estimators))
+
+
+def read_plan(state: str | Path) -> Plan:
+    """The latest one in a state."""
+    with closing(open_store(state, serving=False)) as store, store.transaction():
+        tables = open_to_read(store)
+        return tables.estimators(tables.head())[-1].plan

@@ -171,6 +171,6 @@ def test_counts_with_a_long_tailed_column_are_right_and_reliable(table):
 
 
 def test_counts_that_rest_on_a_few_extreme_rows_are_not_called_reliable(table):
-    reliable, distances = counts_with_an_extreme_column(table, tail=1.3)
+    reliable, distances = counts_with_an_extreme_column(table, tail=1.6)
     assert distances.max() > 1, "the table must be hard enough to go wrong"
     assert not reliable[distances > 1].any()

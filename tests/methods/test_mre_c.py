@@ -20,7 +20,18 @@ from fedshot.simulation import Experiment, SyntheticFleet, simulate
 from fedshot.simulation.on_tables import rehearse_table
 from fedshot.uplinks.quantiser import Quantiser
 from harness import FLIGHTS
-from made_up import keys_of, kinds, made_up_plan, made_up_rows, numbers, rows_of, simulated, truth, waves_of
+from made_up import (
+    covers,
+    keys_of,
+    kinds,
+    made_up_plan,
+    made_up_rows,
+    numbers,
+    rows_of,
+    simulated,
+    truth,
+    waves_of,
+)
 
 
 def error_of(problem, m, n=1, d=2, method="mre-c", instances=12, bits=None, **settings):
@@ -34,9 +45,8 @@ def result_of(fleet, **keys):
 def fitted(plan, rows):
     """The result, and its largest distance from the pooled fit in its own standard errors."""
     result = decode_result(waves_of(plan, rows, keys_of(rows)))
-    return result, np.abs(
-        (numbers(result.estimate) - pooled_fit(plan, rows)[0]) / numbers(result.std_error)
-    ).max()
+    pooled, _ = pooled_fit(plan, rows) or (np.nan, None)
+    return result, np.abs((numbers(result.estimate) - pooled) / numbers(result.std_error)).max()
 
 
 def test_a_worked_example_through_the_vote_elimination_and_reconstruction():
@@ -294,8 +304,11 @@ def test_intervals_cover_at_their_stated_rate(problem, m, n):
     assert 0.93 <= summary.coverage <= 0.97
 
 
-def test_errors_at_a_kink_are_called_approximate():
-    assert "approximate-errors" in kinds(result_of(SyntheticFleet("kinked", 5000)), fatal=False)
+def test_a_fleet_too_small_to_resolve_a_kink_covers_or_is_flagged():
+    fleets = [SyntheticFleet("kinked", 300, 200, instance=instance) for instance in range(40)]
+    results = [(result_of(fleet), fleet.minimiser) for fleet in fleets]
+    covered = [covers(result, minimiser) for result, minimiser in results if result.reliable]
+    assert np.sum(np.logical_not(covered)) <= 0.08 * 2 * len(fleets)
     assert "approximate-errors" not in kinds(result_of(SyntheticFleet("ridge", 5000)), fatal=False)
 
 

@@ -12,7 +12,7 @@ from fedshot.results.decoding import decode_result
 from fedshot.study.draft import draft_study
 from fedshot.study.formula import expand_formula
 from harness import shared
-from made_up import kinds, numbers, replaced, waves_of
+from made_up import numbers, replaced, waves_of
 
 FLEETS = ["aircraft_delay", "cps_wage", "german_doctor_visits", "flights_cancelled", "diamonds_price"]
 SITES = [("county_murders", "statefips"), ("flights_cancelled", "origin")]
@@ -44,7 +44,7 @@ def rehearsals(name, seeds, worker_column=None, bits_each=None):
         f"{name} by {worker_column}: {results[0].method}, {results[0].max_payload_bits} bits, median z "
         f"{np.median(distances):.2f}, worst {distances.max():.2f}, {sum(r.reliable for r in results)} of "
         f"{seeds} reliable, standard errors {ratios.min():.2f} to {ratios.max():.2f} of statsmodels', "
-        f"{sum('approximate-errors' in kinds(r, fatal=False) for r in results)} called approximate"
+        f"median widening {np.median([result.widening for result in results]):.2f}"
     )
     return results, distances, ratios
 
@@ -58,7 +58,9 @@ def test_defaults_reach_the_pooled_fit(name, worker_column, seeds):
     for result, ratio in zip(results, ratios, strict=True):
         assert result.reliable, result.findings
         assert result.workers < 100 or result.bits <= 64 * len(ratio)
-        assert np.abs(ratio - 1).max() <= 0.15 or "approximate-errors" in kinds(result, fatal=False)
+        assert ratio.min() >= 0.85
+        assert result.widening < 1.4
+        assert ratio.max() <= 1.5
 
 
 @pytest.mark.slow

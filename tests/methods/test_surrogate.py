@@ -7,7 +7,18 @@ import fedshot
 from fedshot.errors import InputError
 from fedshot.inference.pooled import pooled_fit
 from fedshot.methods.polynomials import Monomials
-from made_up import covers, distance, fitted, kinds, made_up_plan, made_up_rows, numbers, rows_of, truth
+from made_up import (
+    covers,
+    distance,
+    errors_are_as_stated,
+    fitted,
+    kinds,
+    made_up_plan,
+    made_up_rows,
+    numbers,
+    rows_of,
+    truth,
+)
 
 
 @pytest.mark.parametrize(
@@ -33,7 +44,8 @@ def test_each_form_matches_the_pooled_fit(family, workers, n, form, within, ridg
     assert result.details["form"] == form
     assert result.reliable, result.findings
     assert distance(result, plan, rows) < within
-    assert numbers(result.std_error) == pytest.approx(pooled_fit(plan, rows)[1], rel=0.15)
+    assert errors_are_as_stated(result, pooled_fit(plan, rows)[1])
+    assert result.widening < (2 if form == "box" else 1.15)
 
 
 def test_workers_count_by_their_rows():
@@ -59,7 +71,7 @@ def test_the_noise_of_more_rows_than_declared_shows_as_widening():
     result = fitted(plan, rows)
     ratios = numbers(result.std_error) / pooled_fit(plan, rows)[1]
     assert ratios.mean() > 1.8
-    assert result.widening == pytest.approx(ratios.mean(), rel=0.25)
+    assert result.widening == pytest.approx(ratios.max(), rel=0.25)
 
 
 def test_sites_match_least_squares_to_six_digits_on_raw_years_and_incomes():
@@ -74,12 +86,10 @@ def test_sites_match_least_squares_to_six_digits_on_raw_years_and_incomes():
     assert fit.bse.to_dict() == pytest.approx(reference.bse.to_dict(), rel=1e-3)
 
 
-def test_wide_sites_whose_fits_differ_call_their_errors_approximate():
+def test_wide_sites_whose_fits_differ_have_the_pooled_errors():
     plan, rows = made_up_plan("linear", 4, d=30, n=500), made_up_rows("linear", 4, seed=5, d=30, n=500)
-    assert "approximate-errors" not in kinds(fitted(plan, rows), fatal=False)
     apart = rows_of(rows.x, rows.columns["response"] + np.repeat([0, 2, -2, 1], 500), rows.counts)
     result = fitted(plan, apart)
-    assert "approximate-errors" in kinds(result, fatal=False)
     assert numbers(result.std_error) == pytest.approx(pooled_fit(plan, apart)[1], rel=0.15)
 
 
@@ -89,7 +99,7 @@ def test_a_coarse_budget_widens_a_fleets_intervals_and_says_by_how_much():
     assert all(result.reliable and "coarse" in kinds(result, fatal=False) for result in results)
     assert np.mean([covers(result, truth(3)) for result in results]) > 0.92
     ratios = numbers(results[0].std_error) / pooled_fit(plan, made_up_rows("linear", 400, 0, n=50))[1]
-    assert results[0].widening == pytest.approx(ratios.mean(), rel=0.15)
+    assert results[0].widening == pytest.approx(ratios.max(), rel=0.15)
     assert results[0].widening > 2
 
 

@@ -17,12 +17,12 @@ from made_up import (
     FAMILIES,
     answered,
     distance,
+    errors_are_as_stated,
     fitted,
     keys_of,
     kinds,
     made_up_plan,
     made_up_rows,
-    numbers,
     waves_of,
 )
 
@@ -39,7 +39,8 @@ def test_waves_match_the_pooled_fit(family, workers, d, n, bits, ridge):
     assert result.reliable, result.findings
     assert result.workers == workers
     assert distance(result, plan, rows) < 0.5
-    assert numbers(result.std_error) == pytest.approx(pooled_fit(plan, rows)[1], rel=0.15)
+    assert errors_are_as_stated(result, pooled_fit(plan, rows)[1])
+    assert result.widening < 1.3
 
 
 @pytest.mark.parametrize("expected", [600, 60_000])

@@ -20,6 +20,7 @@ from fedshot.protocol.plan import Plan
 from fedshot.protocol.steps import encode_rows, find_faults, tally_payloads
 from fedshot.protocol.tally import Tally
 from fedshot.results.decoding import decode_result
+from fedshot.results.rounds import next_plan
 from fedshot.simulation import SyntheticFleet
 from fedshot.uplinks import UPLINKS
 from fedshot_server import Aggregator
@@ -110,7 +111,8 @@ def test_the_cases_reach_every_family_method_and_uplink():
     }
     assert set(FAMILIES) == built_in
     methods, uplinks = zip(*map(parts_of, CASES), strict=True)
-    assert set(methods) == set(METHODS)
+    later = [build_estimator(next_plan(case.plan(), decode_result(waves_in(case)))) for case in CASES[:4]]
+    assert {*methods, *(estimator.method for estimator in later)} == set(METHODS)
     assert set(uplinks) == set(UPLINKS.values())
 
 
@@ -126,7 +128,7 @@ def test_every_worker_sends_one_valid_signal_within_the_budget(case):
 
 @every_case
 def test_the_estimate_is_within_its_own_errors_of_the_pooled_fit(case):
-    """Two kinds of case are known to be weak. They must say so, and must still be near."""
+    """Three kinds of case are known to be weak. They must say so, and must still be near."""
     result, (pooled, pooled_errors) = decode_result(waves_in(case)), pooled_fit(case.plan(), case.rows())
     gaps, errors = np.abs(numbers(result.estimate) - pooled), numbers(result.std_error)
     if "local-bias" in kinds(result):  # a mean of fits on n rows, each clipped to the box
@@ -135,12 +137,29 @@ def test_the_estimate_is_within_its_own_errors_of_the_pooled_fit(case):
     elif case[:3] == ("surrogate", "poisson", ("epsilon",)):  # exp needs a high degree, which is noisy
         assert not result.reliable
         assert (gaps < 0.1).all()
+    elif case[:2] == ("mre-c", "poisson") and not result.reliable:  # too few workers for a fine enough tree
+        assert kinds(result) <= {"no-convergence", "flat"}
+        assert case.size[1] < 10
+        assert (gaps < 3.5 * errors).all()
     else:
         assert result.reliable, result.findings
         assert (gaps < 3.5 * errors).all()
         assert (errors > 0.7 * pooled_errors).all()
-        assert result.widening == pytest.approx(np.sqrt(np.mean((errors / pooled_errors) ** 2)), rel=0.5)
+        assert result.widening == pytest.approx((errors / pooled_errors).max(), rel=0.5)
         assert result.widening > 1.1 or (gaps < pooled_errors).all()
+
+
+@every_case
+def test_a_second_round_is_one_plan_that_reaches_the_pooled_fit(case):
+    rows, first = case.rows(), decode_result(waves_in(case))
+    plan = next_plan(case.plan(), first)
+    result, (pooled, errors) = decode_result(waves_of(plan, rows, keys_of(rows))), pooled_fit(plan, rows)
+    gaps = np.abs(numbers(result.estimate) - pooled)
+    assert (result.round, plan.has_waves) == (2, False)
+    assert (gaps < 3.5 * numbers(result.std_error)).all() or not result.reliable
+    if first.reliable and not case.uplink:
+        assert result.reliable, result.findings
+        assert (gaps < 0.5 * errors).all()
 
 
 @every_case

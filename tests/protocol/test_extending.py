@@ -25,7 +25,7 @@ from fedshot.protocol.sums import Sums
 from fedshot.protocol.tally import FixedPoint, Tally
 from fedshot.protocol.uplink import Uplink
 from fedshot.uplinks import UPLINKS
-from made_up import distance, fitted, kinds, made_up_plan, made_up_rows
+from made_up import distance, errors_are_as_stated, fitted, kinds, made_up_plan, made_up_rows
 
 WIDTH, FRACTION_BITS = 44, 24
 
@@ -252,6 +252,7 @@ def test_a_model_whose_rows_interact_is_fitted_and_pooled_by_site(monkeypatch, s
     assert (fit.result.method, fit.reliable) == (method, True), fit.result.findings
     np.testing.assert_allclose(fit.pooled, expected.params, atol=1e-6)
     assert (np.abs(fit.params - expected.params) < 0.5 * expected.bse).all()
-    np.testing.assert_allclose(fit.bse, expected.bse, rtol=0.15)
+    assert errors_are_as_stated(fit.result, expected.bse)
+    assert fit.result.widening < 1.4
     with pytest.raises(InputError, match="not a sum over rows"):
         fedshot.fit("time ~ 0 + a + b", table, family="cox", worker_column="site", method="mre-c")

@@ -2,10 +2,12 @@
 
 import gzip
 import json
+import re
 import sqlite3
 from contextlib import closing
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import fedshot
@@ -16,8 +18,8 @@ from fedshot.protocol.plan import Plan
 from fedshot.protocol.reading import read_rows
 from fedshot.protocol.steps import encode_rows
 from fedshot.protocol.wire import split_ids
-from fedshot_server import read_result
-from fedshot_worker import Client
+from fedshot_server import combine, read_result
+from fedshot_worker import Client, encode, read_signal_files
 from harness import run, run_json
 from made_up import numbers
 
@@ -66,8 +68,9 @@ def test_a_study_file_means_the_same_study(name, tmp_path):
     then = plans_in(unpacked(name, "open", tmp_path))[0]
     now = fedshot.plan_study(fedshot.load_study(RELEASED / name / "study.toml"))
     written, derived = json.loads(then.data), json.loads(now.data)
-    for key in ("study", "model", "method", "bits", "admit"):
+    for key in ("study", "model", "method", "admit"):
         assert derived[key] == written[key]
+    assert now.bits == then.bits or now.study.has_sites  # whose default budget holds all that they measure
     assert now.settings.get("form") == then.settings.get("form")
     for key in ("origin", "basis", "unit"):
         np.testing.assert_allclose(derived[key], written[key], rtol=1e-9, atol=1e-12)
@@ -105,7 +108,9 @@ def test_the_plan_file_is_served_and_its_signal_files_are_counted(serve):
         assert_near_the_frozen_result(operator.result(), "surrogate-local")
 
 
-@pytest.mark.parametrize("name", [name for name in STUDIES if "private" not in name and "vote" not in name])
+@pytest.mark.parametrize(
+    "name", [name for name in STUDIES if not re.search("private|vote|local|sites", name)]
+)
 def test_a_worker_answers_a_released_plan_with_the_released_codes(name, tmp_path):
     """So a fleet may hold workers of both versions. Machines differ in last bits, and so in a few codes."""
     state = unpacked(name, "open", tmp_path)
@@ -121,3 +126,12 @@ def test_a_worker_answers_a_released_plan_with_the_released_codes(name, tmp_path
         agree += (np.abs(now - then) <= 1e-9 * estimator.layout.sizes).all(axis=1).tolist()
     assert len(agree) == frozen(name)["workers"]
     assert np.mean(agree) > 0.98
+
+
+def test_a_site_answers_a_released_plan_beside_released_signals():
+    """A site may expand its loss wherever it likes, so its codes can differ from the released ones."""
+    folder = RELEASED / "surrogate-local"
+    plan, (replaced, *kept) = Plan.from_file(folder / "plan.json"), read_signal_files([folder / "signals"])
+    table = pd.read_csv(RELEASED / "rows.csv.gz")
+    own = encode(table[table[plan.study.worker_column] == replaced.worker], replaced.worker, plan)
+    assert_near_the_frozen_result(combine(plan, [own, *kept]), "surrogate-local")

@@ -123,9 +123,9 @@ class Client:
         answer = self._call(check, health_pb2.HealthCheckRequest(), "operator", seconds=5)
         return bool(answer.status == health_pb2.HealthCheckResponse.SERVING)
 
-    def is_known_closed(self) -> bool:
-        """Where there are credentials, only the operator may ask."""
-        return not self.endpoint.tokens and self.status().closed
+    def is_closed(self) -> bool:
+        """Any role may ask."""
+        return bool(self._call(self._stub.GetPlan, pb.GetPlanRequest(), "worker").closed)
 
     def plan(self, worker: bytes = b"") -> tuple[Plan, int]:
         """The latest plan, and the aggregator's run. Given a worker, waits for a plan that admits it."""

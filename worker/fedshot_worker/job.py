@@ -128,7 +128,7 @@ class Job:
             doubt = "it counted a signal or its replacement"
         else:
             return
-        if client.is_known_closed():
+        if client.is_closed():
             raise FedshotError(
                 f"CLOSED: the study is closed, so nothing was sent; it cannot say whether {doubt}"
             )

@@ -23,6 +23,7 @@ TRIMMINGS = 3  # the worst groups can hide the next worst
 MOST_SUSPECTS, SUSPECT_MOVE = 3, 0.4
 # In a smaller fleet an honest outlier weighs more, so its move is fatal only further out, up to a point.
 LARGE_FLEET, WIDEST_LIMIT = 100_000, 3.0
+EXTREME_ROWS = 3.0  # times the bound on an approximation, which is weakest for the rows that carry such a fit
 
 
 def solve_guarded(waves: Sequence[Wave]) -> Solution:
@@ -34,7 +35,9 @@ def solve_guarded(waves: Sequence[Wave]) -> Solution:
             break
         waves, dropped = _without(waves, outlying), dropped + int(outlying.sum())
         solution = _solve(waves)
-    caveats = [*solution.caveats, *_influence(waves, solution)]
+    caveats = [*solution.caveats, *(influence := _influence(waves, solution))]
+    if influence:
+        solution = replace(solution, approximation=EXTREME_ROWS**2 * solution.approximation)
     if dropped:
         message = f"{dropped} groups of workers were far from the rest, and were left out"
         caveats.append(Finding("outlying-groups", message, fatal=False))

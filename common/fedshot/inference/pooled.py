@@ -11,13 +11,14 @@ import numpy as np
 
 from fedshot.arrays import Floats, spans
 from fedshot.models.newton import Derivatives, Function, minimise
-from fedshot.models.quadratic import Quadratic
+from fedshot.models.quadratic import Quadratic, spectrum
 from fedshot.models.rows import Rows
 from fedshot.protocol.plan import Plan
 from fedshot.study import SMALLEST_FLEET
 from fedshot.system.pool import HERE, Pool
 
 JITTER = 1e-13  # keeps collinear columns solvable
+LAST_STEP = 1e-3  # in eta
 PART_VALUES, PARTS_IN_TASK = 1 << 16, 128  # a part stays in cache
 
 # Gives the rows of the workers from `first` up to `stop`.
@@ -60,11 +61,22 @@ class PooledLoss(Function):
         return _total(list(self.pool.run(tasks)))
 
 
-def pooled_fit(plan: Plan, rows: Rows) -> tuple[Floats, Floats]:
-    """Coefficients and standard errors: clustered by worker for a fleet, and robust by row for sites."""
+def pooled_fit(plan: Plan, rows: Rows, start: Floats | None = None) -> tuple[Floats, Floats] | None:
+    """Coefficients and standard errors: clustered by worker for a fleet, and robust by row for sites.
+
+    None if the loss has no one minimum, as when terms are collinear or the outcome is separated.
+    """
     loss = PooledLoss(plan=plan, source=rows.span, workers=len(rows.counts), rows=len(rows.x))
-    point = loss.minimiser(np.zeros(plan.d))
-    curvature = loss.rows * (loss.derivatives(point[None]).curvature[0] + loss.penalty.curvature)
+    point = loss.minimiser(np.zeros(plan.d) if start is None else plan.coordinates.point(start))
+    at_point = loss.derivatives(point[None])
+    curvature = loss.rows * (at_point.curvature[0] + loss.penalty.curvature)
+    # Without the jitter's pull, which would bring any fit to rest.
+    step = np.linalg.solve(curvature, loss.rows * (at_point.gradient[0] + plan.penalty.gradient(point)))
+    # Where the fit runs away, the loss falls ever less, but each step moves some row's eta as far as the
+    # last.
+    still_moving = np.abs(rows.x @ (plan.coordinates.basis @ step)).max() / plan.unit > LAST_STEP
+    if still_moving or not spectrum(curvature)[2].all():
+        return None
     score_to_move = np.linalg.solve(curvature, plan.coordinates.basis.T)  # in the table's units
     variances = np.zeros(plan.d)
     for part in (rows.span(*span) for span in loss.parts):

@@ -37,15 +37,6 @@ def std_errors(plan: Plan, uncertainty: Uncertainty) -> Floats:
     return np.sqrt(plan.coordinates.variances(uncertainty.covariance))
 
 
-def in_std_errors(plan: Plan, solution: Solution, move: Floats) -> float:
-    """The root mean square over coefficients of a move in φ, each in its standard errors."""
-    uncertainty = uncertainty_of(solution)
-    if uncertainty is None:
-        return 0.0
-    ratios = plan.coordinates.basis @ move / np.maximum(std_errors(plan, uncertainty), 1e-100)
-    return float(np.sqrt(np.mean(ratios**2)))
-
-
 def leave_one_out_moves(solution: Solution, scores: GroupScores) -> Floats:
     """(groups, d) one Newton step after each group is left out: (H − its curvature)⁻¹·its score."""
     inverse = solution.inverse_curvature

@@ -1,72 +1,104 @@
 """The one verdict. Every method's solution takes the same checks, and is reliable if no finding is fatal.
 
-`reliable` says that the intervals can be trusted. Noise in the gradients only widens them, so it is reported.
-The error of approximating the workers' losses is fatal, since the intervals show at most its random part.
+`reliable` says that the intervals can be trusted. They include the noise that the method added, a bound on
+its bias, and what workers who abstained could have changed. `widening` says what that costs. A bound that is
+too large to rely on is fatal instead. benchmarks/verdict.py checks all this on thousands of awkward studies.
 """
 
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from fedshot.inference import advice
 from fedshot.inference.diagnosis import diagnose
 from fedshot.inference.uncertainty import Uncertainty, uncertainty_of
-from fedshot.inference.widening import widening_of
-from fedshot.protocol.estimator import Estimator
+from fedshot.inference.widening import Widened, widen
+from fedshot.models.rows import Abstention
 from fedshot.protocol.plan import Plan
 from fedshot.protocol.solution import Clipping, Finding, RowScores, Solution
-from fedshot.study import SMALLEST_FLEET, Study
+from fedshot.study import Study
 
-# The distance from the pooled fit, in its standard errors, from which a result is no longer the same fit. As
-# a bias it would leave 95% intervals covering 87%.
-LARGEST_DISTANCE = 0.8
-FEWEST_WORKERS, FEWEST_PER_COEFFICIENT = 10, 3  # for a sandwich to mean anything
+# In standard errors. The bounds on bias rest on the first terms that were left out, so they hold only while
+# those are small. A lower limit flags more results that are right.
+LARGEST_BIAS = 5.0
+LARGEST_BIAS_AT_A_KINK = 8.0  # past which a row misses its slope by no more than its move
+LARGEST_STEEP_BIAS = 2.5  # for a loss whose curvature has no limit, since its later terms can be far larger
+# A smaller widening is reported only as a number. Another round can remove that from bias, so it is named
+# sooner.
+SLIGHT_WIDENING, NOTABLE_WIDENING = 1.15, 1.28
+FEWEST_WORKERS, FEWEST_ROWS_EACH = (
+    10,
+    3,
+)  # in a fleet, and for each coefficient: for a sandwich to mean anything
 STEADY_FREEDOM = 50  # with fewer degrees of freedom, standard errors are themselves 10% uncertain
-LOW_TURNOUT = 0.9  # of the expected workers
-TOLERABLE_CLIPPING = 0.01  # of signals, where ranges are narrow on purpose
+LOW_TURNOUT = 0.9  # of the workers that a fleet expects
+TOLERABLE_CLIPPING = 0.03  # of signals, where ranges are narrow on purpose
+UNKNOWN_CLIPPING = 0.1  # the standard error of that share
+CLIPPED_PULL = 0.5  # the share of its pull that a clipped worker loses, where one who abstains loses all
 EDGE = 0.999  # of the search box
 
 
 @dataclass(frozen=True, kw_only=True)
 class Verdict:
     uncertainty: Uncertainty | None
-    widening: float | None = None
-    excess: float | None = None  # the expected distance from the pooled fit, in its standard errors
+    widening: float | None = None  # None where the intervals mean nothing
+    excess: float | None = None  # how far a coefficient may lie from the pooled fit, in standard errors
     findings: list[Finding]
 
 
-def judge(estimator: Estimator, solution: Solution, workers: int) -> Verdict:
-    plan, uncertainty = estimator.plan, uncertainty_of(solution)
+def judge(plan: Plan, solution: Solution, workers: int, abstentions: Counter[int]) -> Verdict:
+    uncertainty, outside = uncertainty_of(solution), abstentions[Abstention.OUTSIDE]
     faults = [] if solution.scores is None else diagnose(plan, solution)
-    findings = [*_count(plan, solution, workers), *faults, *solution.caveats, *_edge(plan, solution)]
+    findings = [
+        *_too_few(plan, solution, workers),
+        *_turnout(plan.study, workers + abstentions.total()),
+        *faults,
+        *solution.caveats,
+        *_edge(plan, solution),
+        *_clipping(plan.study, solution.clipping),
+    ]
     widening = excess = None
     if uncertainty is not None and not faults:  # otherwise the standard errors mean nothing
-        widening = widening_of(plan, solution, uncertainty)
-        noise = max(widening**2 - 1, 0) ** 0.5
-        excess = max(noise, solution.approximation_error)
-        if solution.approximation_error > LARGEST_DISTANCE:
-            findings.append(_biased(solution.approximation_error, estimator.method.if_biased))
-        elif noise > LARGEST_DISTANCE:
-            findings.append(_widened(plan, solution, widening))
-        findings += _rough_errors(solution, uncertainty)
-    findings += _clipping(plan.study, solution.clipping)
-    if any(finding.fatal for finding in findings):
-        findings += _advice(plan.study, workers)
+        clipped = max(solution.clipping.certain_share - plan.study.faulty, 0) * workers
+        widened = widen(
+            plan, solution, uncertainty, workers=workers, outside=outside + CLIPPED_PULL * clipped
+        )
+        excess = max(widened.noise, widened.bias, widened.pull)
+        findings += _added_errors(plan, solution, widened, outside) + _few_groups(solution, uncertainty)
+        if (
+            widened.bias > _largest_bias(plan) or widened.pull > LARGEST_BIAS
+        ):  # such a bound says nothing, so it is left out
+            unbounded = replace(solution, approximation=0.0, curvature_error=0.0)
+            widened = widen(plan, unbounded, uncertainty, workers=workers, outside=0)
+        uncertainty, widening = widened.uncertainty, widened.widening
+    if outside:
+        findings.append(Finding("abstained", f"{_outside(outside)}, and the fit describes the others", False))
+    findings += advice.for_the_study(plan, workers, findings)
     return Verdict(
         uncertainty=uncertainty, widening=widening, excess=excess, findings=_each_kind_once(findings)
     )
 
 
-def _count(plan: Plan, solution: Solution, workers: int) -> list[Finding]:
-    expected, fewest = plan.study.workers, FEWEST_PER_COEFFICIENT * plan.d
-    if isinstance(solution.scores, RowScores):
-        if solution.rows < fewest:
-            return [
-                Finding("too-few-signals", f"{solution.rows:.0f} rows are too few for {plan.d} coefficients")
-            ]
-    elif workers < max(FEWEST_WORKERS, fewest):
-        return [Finding("too-few-signals", f"{workers} signals are too few to judge {plan.d} coefficients")]
-    if expected and workers < LOW_TURNOUT * expected:
-        message = f"{workers:,} of the {expected:,} expected workers were counted; the fit describes those"
+def _too_few(plan: Plan, solution: Solution, workers: int) -> list[Finding]:
+    if not isinstance(solution.scores, RowScores) and workers < FEWEST_WORKERS:
+        return [Finding("too-few-signals", f"{workers} signals are too few to compare with each other")]
+    if solution.rows < FEWEST_ROWS_EACH * plan.d:
+        return [Finding("too-few-signals", f"{solution.rows:.0f} rows are too few for {plan.d} coefficients")]
+    return []
+
+
+def _turnout(study: Study, signals: int) -> list[Finding]:
+    """A study knows its sites, and only roughly how large its fleet is."""
+    expected = study.workers or 0
+    if study.has_sites and signals > expected:
+        message = (
+            f"{signals} sites were counted, and the study expects {expected}, so one may have sent twice"
+        )
+        cure = "`fedshot withdraw ID` takes a signal out, and for `combine` leave out its file"
+        return [Finding("extra-workers", f"{message} under two ids; {cure}")]
+    if signals < expected * (1 if study.has_sites else LOW_TURNOUT):
+        message = f"{signals:,} of the {expected:,} expected workers were counted; the fit describes those"
         return [Finding("missing-workers", message, fatal=False)]
     return []
 
@@ -74,58 +106,81 @@ def _count(plan: Plan, solution: Solution, workers: int) -> list[Finding]:
 def _edge(plan: Plan, solution: Solution) -> list[Finding]:
     if not solution.confined or np.abs(solution.point).max() < EDGE:
         return []
-    advice = "raise `radius`" if plan.study.box is None else "widen `box`"
-    return [Finding("edge-of-box", f"the estimate is at the edge of the search box; {advice}")]
+    cure = "raise `radius`" if plan.study.box is None else "widen `box`"
+    return [Finding("edge-of-box", f"the estimate is at the edge of the search box; {cure}")]
 
 
-def _widened(plan: Plan, solution: Solution, widening: float) -> Finding:
-    cause, advice = (
-        ("privacy noise", "") if plan.study.epsilon else ("the method's own noise", "; raise `bits`")
-    )
-    message = f"{cause} makes the intervals {_about(widening)} times as wide as the pooled fit's{advice}"
-    # Groups measure their noise. Scores by row are themselves rounded, so then nothing checks the intervals.
-    return Finding("coarse", message, fatal=isinstance(solution.scores, RowScores))
+def _added_errors(plan: Plan, solution: Solution, widened: Widened, outside: int) -> list[Finding]:
+    if widened.pull > LARGEST_BIAS and not outside:
+        message = f"clipped signals could have moved the estimate by {_about(widened.pull)} standard errors"
+        return [Finding("clipping", f"{message}; {advice.next_round(plan)}")]
+    if widened.pull > LARGEST_BIAS:
+        message = (
+            f"{_outside(outside)}, which could move the estimate by {_about(widened.pull)} standard errors"
+        )
+        return [
+            Finding("abstained", f"{message}; those workers name the column, so widen that in a new study")
+        ]
+    if widened.bias > _largest_bias(plan):
+        message = "the workers' losses were approximated too far from the answer, which may be off by"
+        return [
+            Finding(
+                "no-convergence",
+                f"{message} {_about(widened.bias)} standard errors; {advice.next_round(plan)}",
+            )
+        ]
 
-
-def _biased(bias: float, advice: str) -> Finding:
-    distance = f"{_about(bias)} standard errors from the pooled fit"
-    message = f"the workers' losses were approximated too far from the answer, {distance}; {advice}"
-    return Finding("no-convergence", message)
-
-
-def _rough_errors(solution: Solution, uncertainty: Uncertainty) -> list[Finding]:
-    if not isinstance(solution.scores, RowScores) and uncertainty.freedom < STEADY_FREEDOM:
-        message = "the standard errors are approximate, since they compare few workers"
-    elif solution.rough_errors:
-        message = "the standard errors are approximate, and may be more than 15% from the pooled fit's"
-    else:
+    width = f"the intervals are up to {_about(widened.widening)} times as wide as a pooled fit's"
+    if widened.widening > SLIGHT_WIDENING and widened.bias >= max(widened.noise, widened.pull):
+        cause = "to allow for approximating the workers' losses"
+        return [
+            Finding(
+                "approximate-errors", f"{width}, {cause}; to narrow them, {advice.next_round(plan)}", False
+            )
+        ]
+    if widened.widening < NOTABLE_WIDENING:
         return []
+    if widened.pull > widened.noise:
+        return [
+            Finding("coarse", f"{width}, to allow for workers who abstained or were clipped", fatal=False)
+        ]
+    cause = "privacy noise" if plan.study.epsilon else f"the method's own noise; {advice.for_noise(plan)}"
+    # Groups measure their noise. Scores by row are themselves rounded, so then nothing checks the intervals.
+    return [Finding("coarse", f"{width}, because of {cause}", fatal=isinstance(solution.scores, RowScores))]
+
+
+def _largest_bias(plan: Plan) -> float:
+    if not plan.model.smooth:
+        return LARGEST_BIAS_AT_A_KINK
+    return LARGEST_BIAS if plan.model.largest_curvature else LARGEST_STEEP_BIAS
+
+
+def _few_groups(solution: Solution, uncertainty: Uncertainty) -> list[Finding]:
+    if isinstance(solution.scores, RowScores) or uncertainty.freedom >= STEADY_FREEDOM:
+        return []
+    message = "the standard errors are approximate, since they compare few workers"
     return [Finding("approximate-errors", message, fatal=False)]
 
 
 def _clipping(study: Study, clipping: Clipping) -> list[Finding]:
-    certain = clipping.share - 3 * clipping.std_error
+    if clipping.std_error > UNKNOWN_CLIPPING:
+        message = "privacy noise hides how many signals were clipped; this takes more workers"
+        return [Finding("too-few-signals", message)]
+    certain = clipping.certain_share
     if certain <= 0:
         return []
     share = f"{100 * clipping.share:.3g}% of signals"
     if clipping.expected:
         message = f"{share} were clipped, which pulls the estimate away from the pooled fit"
         return [Finding("clipping", message, fatal=bool(certain > TOLERABLE_CLIPPING + study.faulty))]
-    advice = "check its ranges, `mean_rows` and `max_rows`, or set `faulty` to expect broken workers"
-    return [Finding("clipping", f"{share} were far larger than the study allows; {advice}")]
+    message = f"{share} were far larger than the study's `spread` and `max_rows` allow"
+    return [Finding("clipping", f"{message}; raise those, or `faulty` if some workers are broken")]
 
 
-def _advice(study: Study, workers: int) -> list[Finding]:
-    """What a hand-written study left out. That is a likelier cause than the symptom that was found."""
-    vague = [name for name, c in study.columns.items() if c.range and None in (c.centre, c.spread)]
-    changes = []
-    if study.epsilon is None and workers < SMALLEST_FLEET and not study.has_sites:
-        changes.append(f"set `workers = {workers}` if these are all the sites")
-    elif study.workers is None:
-        changes.append("give `workers`, which decides the method")
-    if vague:
-        changes.append(f"give a rough `centre` and `spread` for {', '.join(vague)}")
-    return [Finding("advice", f"in the next study, {', and '.join(changes)}", fatal=False)] if changes else []
+def _outside(workers: int) -> str:
+    return (
+        f"{workers:,} worker{'s' * (workers > 1)} abstained for a value outside the study's ranges or levels"
+    )
 
 
 def _about(ratio: float) -> str:
@@ -133,7 +188,8 @@ def _about(ratio: float) -> str:
 
 
 def _each_kind_once(findings: list[Finding]) -> list[Finding]:
-    first: dict[tuple[str, bool], Finding] = {}
-    for finding in findings:
-        first.setdefault((finding.kind, finding.fatal), finding)
+    """Of two with one kind, a fatal one is kept."""
+    first: dict[str, Finding] = {}
+    for finding in sorted(findings, key=lambda finding: not finding.fatal):
+        first.setdefault(finding.kind, finding)
     return list(first.values())

@@ -1,33 +1,92 @@
-"""How many times wider a solution's intervals are than the pooled fit's would be.
+"""The intervals, with all the error that the method added, and how much wider they are than a pooled fit's.
 
-The pooled fit's variance is the solution's, less the noise that the method added. Where that noise is the
+The pooled fit's variance is the sandwich's, less the noise that the method added. Where that noise is the
 larger part, or is not known, the difference says nothing. The variance is then the one that the model
 implies, dispersion·H⁻¹, which is rough: it knows nothing of clustering, or of counts that vary more than
 Poisson's.
 """
 
+from dataclasses import replace
+from typing import NamedTuple
+
 import numpy as np
 
+from fedshot.arrays import Floats
 from fedshot.inference.uncertainty import Uncertainty
 from fedshot.protocol.plan import Plan
-from fedshot.protocol.solution import Solution
+from fedshot.protocol.solution import GroupScores, Solution
 from fedshot.study.standardise import null_coefficients
 
 # A study declares the response's spread to two digits, so it cannot show a smaller 1 − R².
 SMALLEST_DISPERSION = 0.02
+# Noise of a third of a standard error widens an interval by only 5%, and yet can move a coefficient by a
+# whole one.
+# So slight noise is counted four times over, until that has added this share to the pooled fit's variance.
+NOISE_MARGIN, LARGEST_MARGIN = 3.0, 0.16
+# The pull of a worker outside the ranges beside a typical worker's, of its one row beside a typical row's,
+# and of such a worker beside the strongest that answered.
+OUTLYING_WORKER, OUTLYING_ROW, FURTHER_OUT = 2.0, 4.0, 1.5
 
 
-def widening_of(plan: Plan, solution: Solution, uncertainty: Uncertainty) -> float:
-    """The root mean square over coefficients."""
+class Widened(NamedTuple):
+    uncertainty: Uncertainty
+    widening: float  # of the interval that is widened most
+    noise: float  # in the pooled fit's standard errors, of the coefficient that has most
+    bias: float  # the same for the bound on the bias, in the standard errors that it widens
+    pull: float  # and for the workers who abstained or were clipped
+
+
+@np.errstate(
+    over="ignore", invalid="ignore"
+)  # a bound can be infinite, and is then only compared with a limit
+def widen(plan: Plan, solution: Solution, sandwich: Uncertainty, *, workers: int, outside: float) -> Widened:
+    """`outside` counts the workers whose pull on the fit is missing from it."""
     variances, inverse = plan.coordinates.variances, solution.inverse_curvature
-    total = variances(uncertainty.covariance)
-    implied = _row_dispersion(plan, solution) * variances(inverse)
-    if solution.added_noise is None:
-        pooled = np.minimum(implied, total)
-    else:
+    total = np.maximum(variances(sandwich.covariance), 1e-300)
+    pooled = np.minimum(_row_dispersion(plan, solution) * variances(inverse), total / 2)
+    if solution.added_noise is not None:
         added = variances(inverse @ solution.added_noise @ inverse + solution.extra_covariance)
-        pooled = np.where(added <= total / 2, total - added, np.minimum(implied, total / 2))
-    return float(np.sqrt(np.mean(np.divide(total, pooled, out=np.ones_like(total), where=pooled > 0))))
+        pooled = np.where(added <= total / 2, total - added, pooled)
+    pooled = np.maximum(pooled, 1e-300)
+    margins = np.minimum(NOISE_MARGIN * (total - pooled), LARGEST_MARGIN * pooled)
+
+    stretch = np.eye(plan.d) + np.dot(inverse, solution.curvature_error)
+    # A curvature that only just clears its noise was probably raised by that noise.
+    stretch += 3 * np.linalg.matrix_power(solution.curvature_floor * inverse, 3)
+    bias = np.dot(inverse, np.dot(solution.approximation, inverse))
+    covariance = stretch @ sandwich.covariance @ stretch.T + bias
+    pulls = outside**2 * _outlier_shares(plan, solution, workers) * pooled if outside else 0 * pooled
+    # Each coefficient has its own margin, and keeps at least the sandwich's variance.
+    wanted = np.maximum(variances(covariance), total) + margins + pulls
+    scales = np.sqrt(wanted / np.maximum(variances(covariance), 1e-300))
+    rescale = np.linalg.solve(plan.coordinates.basis, scales[:, None] * plan.coordinates.basis)
+    covariance = rescale @ covariance @ rescale.T
+    return Widened(
+        uncertainty=replace(sandwich, covariance=covariance),
+        widening=max(_largest(variances(covariance) / pooled), 1.0),
+        noise=_largest(total / pooled - 1),
+        bias=_largest(variances(bias) / total),
+        pull=_largest(pulls / total),
+    )
+
+
+def _outlier_shares(plan: Plan, solution: Solution, workers: int) -> Floats:
+    """(d,) the share of each coefficient's variance that one worker outside the ranges could have held.
+
+    It is further out than any that answered, so this grows with the largest share that one of those holds.
+    """
+    shares = np.full(plan.d, (OUTLYING_WORKER**2 + OUTLYING_ROW**2 / plan.study.mean_rows) / workers)
+    if isinstance(solution.scores, GroupScores):
+        squares = (solution.scores.values @ solution.inverse_curvature @ plan.coordinates.basis.T) ** 2
+        by_chance = 2 * np.log(len(squares)) / len(squares)  # the largest of so many normal ones
+        shares += FURTHER_OUT**2 * np.maximum(
+            squares.max(axis=0) / (squares.sum(axis=0) + 1e-300) - by_chance, 0
+        )
+    return shares
+
+
+def _largest(ratios_of_variances: Floats) -> float:
+    return float(np.sqrt(np.clip(np.nan_to_num(ratios_of_variances, nan=np.inf).max(), 0, 1e100)))
 
 
 def _row_dispersion(plan: Plan, solution: Solution) -> float:

@@ -1,6 +1,6 @@
 """[analyst] The method for a study that names none, from the study alone."""
 
-from fedshot.methods.budget import FLEET_BITS
+from fedshot.methods.budget import FLEET_BITS, has_few_workers
 from fedshot.methods.exact import fine_bits
 from fedshot.protocol.plan import Plan
 from fedshot.protocol.schedule import smallest_wave
@@ -17,9 +17,9 @@ def choose_method(draft: Plan) -> tuple[str, str]:
         return "surrogate", "there are too few sites for waves, and each can describe its loss in full"
     if study.epsilon is not None:
         return "waves", "gradients near the answer are small, so they need the least privacy noise"
-    if study.has_sites:
+    if has_few_workers(draft):
         if model.quadratic:
-            return "surrogate", "squared loss is a quadratic, which each site can send whole"
+            return "surrogate", "squared loss is a quadratic, which each worker can send whole"
         return "waves", "a site's polynomial follows its loss best near the answer from the sites before it"
     if study.faulty:
         return "waves", "gradients near the answer are small, so one signal can be held to a narrow range"

@@ -18,11 +18,13 @@ from fedshot.protocol.noise import Noise
 from fedshot.protocol.plan import Plan
 from fedshot.protocol.solution import Finding, GroupScores, Solution
 from fedshot.protocol.statistic import Choices, Statistic
+from fedshot.protocol.typical import typical_curvature, vague_columns, z_spreads
 from fedshot.protocol.uplink import Uplink
 
 # Workers are taken to differ if their fits vary this many times as much as the declared columns predict.
 # That prediction is rough, so a lower limit would flag workers who are alike.
 WIDEST_SCATTER = 3.0
+HIDDEN = 100.0  # with rounding of so many times that variance, even workers who differ much look alike
 
 
 class Settings(Struct, frozen=True):
@@ -62,6 +64,14 @@ class OwnFit(Statistic):
         worker_curvature = typical.curvature * mean_rows
         variances = np.diag(GroupScores(residuals).covariance) / sums.workers
         like_variances = typical.spread**2 + sums.variances["fit"] / sums.workers
+        # A fit is off by t in eta, and so is biased by up to the loss's third derivative times t².
+        spreads, own_variances = z_spreads(self.plan), variances - sums.variances["fit"] / sums.workers
+        bias = (
+            self.plan.model.third_derivative_ratio(typical_curvature(self.plan))
+            * np.maximum(own_variances, typical.spread**2)
+            @ spreads**2
+        )
+        in_gradient = sums.workers * worker_curvature * (bias / spreads)
         return Solution(
             point=np.clip(point, -1, 1),
             confined=True,
@@ -69,22 +79,32 @@ class OwnFit(Statistic):
             curvature=sums.workers * worker_curvature,
             scores=GroupScores(residuals @ worker_curvature),
             added_noise=(worker_curvature * sums.variances["fit"]) @ worker_curvature,
+            approximation=in_gradient @ in_gradient.T,
             caveats=self._local_bias(
                 std_errors=np.sqrt(variances / sums.workers),
                 farthest_fits=np.abs(point) + 2 * typical.spread,
                 scatter=variances / like_variances,
+                is_hidden=bool((like_variances > HIDDEN * typical.spread**2).all()),
             ),
         )
 
-    def _local_bias(self, *, std_errors: Floats, farthest_fits: Floats, scatter: Floats) -> list[Finding]:
+    def _local_bias(
+        self, *, std_errors: Floats, farthest_fits: Floats, scatter: Floats, is_hidden: bool
+    ) -> list[Finding]:
         """No signal shows this bias, so the study must rule it out."""
         n = self.plan.study.mean_rows
         if self.plan.d / n > std_errors.min():
             cause = f"a worker's own fit on {n:.3g} row(s) has a bias that no number of workers averages away"
+        elif vague_columns(self.plan.study):
+            cause = "ranges alone do not show whether workers' own fits are cut off, or differ"
         elif farthest_fits.max() > 1:
             cause = "workers' own fits are cut off at the edge of the search box, which biases their mean"
         elif scatter.max() > WIDEST_SCATTER:
             cause = "the workers differ, so the mean of their own fits is not the pooled fit"
+        elif is_hidden:
+            cause = (
+                "rounding hides whether the workers differ, and if they do, their mean is not the pooled fit"
+            )
         else:
             return []
         return [Finding("local-bias", f'{cause}; use method "auto"')]

@@ -16,10 +16,9 @@ from msgspec import Meta, Struct
 
 from fedshot.arrays import Floats
 from fedshot.errors import InputError
-from fedshot.inference.uncertainty import in_std_errors
 from fedshot.methods.budget import FLEET_BITS, SIZE_BITS
 from fedshot.methods.polynomials import Polynomial, monomial_count, monomials_of
-from fedshot.methods.row_count import measure_rows, rows_by_group, rows_for_ridge
+from fedshot.methods.row_count import counted_rows, measure_rows, rows_by_group, rows_for_ridge
 from fedshot.models.newton import Region, minimise
 from fedshot.models.objective import Objective
 from fedshot.models.quadratic import noise_floor
@@ -44,6 +43,9 @@ NODE_DISTANCE = 0.45
 TOLERANCE, PRIVATE_TOLERANCE = 0.15, 3.0
 # A higher degree must leave each coefficient this many bits, or rounding costs more than the degree gains.
 HIGHER_DEGREE_BITS = 1.5
+# Times the guesses at the error of the polynomial, which bound nothing. At a kink a series converges more
+# slowly.
+SAFETY, SAFETY_AT_A_KINK = 3.0, 6.0
 # Sizes of a worker's coefficients, in typical ones: where privacy clips them, and where rounding may.
 CUTOFF, LARGEST = 7.0, (30.0, 1000.0)
 
@@ -153,6 +155,7 @@ class BoxPolynomial(Statistic):
             converged=bool(converged),
             confined=True,
             rows=float(rows),
+            counted_rows=counted_rows(sums),
             curvature=curvatures.sum(axis=0),
             curvature_floor=noise_floor(plan.d, np.tensordot(variances, each.curvature**2, 1).mean()),
             scores=GroupScores(scores, curvatures),
@@ -164,14 +167,15 @@ class BoxPolynomial(Statistic):
             ),
             details={"degree": monomials.degree},
         )
-        # Two guesses at the error in the summed gradient, of which the larger counts.
+        # Two guesses at the error in the summed gradient.
         on_made_up_rows = rows * self.basis.error(_stand_ins(plan), point[None])[0]
         of_next_degree = self._next_degree(coefficients.sum(axis=0), each.gradient)
-        bias = solution.inverse_curvature @ max(on_made_up_rows, of_next_degree, key=np.linalg.norm)
+        guesses = np.array([on_made_up_rows, of_next_degree]) * (
+            SAFETY if plan.model.smooth else SAFETY_AT_A_KINK
+        )
         return replace(
             solution,
-            extra_covariance=np.outer(bias, bias),
-            approximation_error=in_std_errors(plan, solution, bias),
+            approximation=guesses.T @ guesses,
         )
 
     def _next_degree(self, coefficients: Floats, gradients: Floats) -> Floats:

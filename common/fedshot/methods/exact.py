@@ -12,8 +12,8 @@ import numpy as np
 from msgspec import Struct
 
 from fedshot.arrays import Floats
-from fedshot.methods.budget import FLEET_BITS, SIZE_BITS
-from fedshot.methods.row_count import measure_rows, rows_by_group, rows_for_ridge
+from fedshot.methods.budget import FLEET_BITS, SIZE_BITS, has_few_workers
+from fedshot.methods.row_count import counted_rows, measure_rows, rows_by_group, rows_for_ridge
 from fedshot.models.objective import Objective
 from fedshot.models.quadratic import invert
 from fedshot.protocol.blocks import Gram, Magnitude, Measurements, integer_bits
@@ -23,13 +23,22 @@ from fedshot.protocol.plan import Plan
 from fedshot.protocol.solution import Clipping, GroupScores, Solution
 from fedshot.protocol.statistic import Choices, Statistic
 from fedshot.protocol.triangles import triangle_entries
-from fedshot.protocol.typical import intercept_direction, largest_residual, largest_z, z_spreads
+from fedshot.protocol.typical import (
+    intercept_direction,
+    largest_residual,
+    largest_z,
+    vague_columns,
+    z_spreads,
+)
 from fedshot.protocol.uplink import Uplink
 
 STREAM = 11
 ONE_ROW_BITS = 8  # for each number: from here on, rounding is lost in a one-row worker's sampling error
 # Sizes of a worker's factor, in typical ones. A wider range wastes bits, and a narrower one clips.
 SMALLEST, LARGEST = 0.7, 1000.0
+# The weakest curvature over the strongest that a budget must resolve, however many columns there are. It is
+# far smaller where the rows may fill little of the study's ranges.
+WEAKEST_DIRECTION, RANGES_ONLY = 0.002, 0.1
 
 
 class Settings(Struct, frozen=True):
@@ -40,6 +49,19 @@ def fine_bits(draft: Plan) -> int:
     """The budget from which rounding hardly matters. n rows make a worker's own answer √n times as sharp."""
     entry_bits = ONE_ROW_BITS + math.log2(draft.study.mean_rows) / 2
     return int(_entries(draft) * entry_bits) + SIZE_BITS + integer_bits(rows_for_ridge(draft.study))
+
+
+def _fewest_bits(plan: Plan) -> int:
+    """With fewer, rounding is likely to hide the weakest curvature, as if terms were collinear.
+
+    An entry of w bits errs with a variance of about 4⁻ʷ. A column of the factor has several, whose sum is
+    known and taken off. What is left is the scatter of that sum, which falls as the root of the number of
+    workers.
+    """
+    weakest = max(plan.d**-3, WEAKEST_DIRECTION) * (RANGES_ONLY if vague_columns(plan.study) else 1)
+    scatter = min(plan.d, plan.study.max_rows or plan.d) * 5 / (plan.study.workers or math.inf) ** 0.5
+    width = math.log(max(scatter / weakest, 4), 4)
+    return 2 + int(width * _entries(plan))
 
 
 def _entries(plan: Plan) -> int:
@@ -61,14 +83,15 @@ class ExactQuadratic(Statistic):
             columns=plan.d + 1,
             d=plan.d,  # bᵀb moves no minimiser
             sketchable=False,  # a sketch would disturb the gradient, and not only the curvature
-            fewest_bits=2 + _entries(plan),
+            fewest_bits=_fewest_bits(plan),
         )
         self.blocks = [*rows_for_ridge(plan.study), equations]
 
     @classmethod
     def default_bits(cls, draft: Plan) -> int:
         """Up to three times the fine budget, as a margin for collinear columns and small residuals."""
-        return max(fine_bits(draft), min(FLEET_BITS * draft.d, 3 * fine_bits(draft)))
+        most = 3 * fine_bits(draft)
+        return most if has_few_workers(draft) else max(fine_bits(draft), min(FLEET_BITS * draft.d, most))
 
     @classmethod
     def choose(cls, draft: Plan, uplink: type[Uplink]) -> Choices:
@@ -103,6 +126,7 @@ class ExactQuadratic(Statistic):
         return Solution(
             point=point,
             rows=float(rows.sum()) * growth,
+            counted_rows=counted_rows(sums),
             curvature=curvature,
             curvature_floor=floor,
             scores=scores,

@@ -20,15 +20,16 @@ from fedshot.methods.budget import FINE_BITS, FLEET_BITS, SIZE_BITS
 from fedshot.methods.row_count import measure_rows, rows_by_group, rows_for_ridge
 from fedshot.methods.wave_fit import Estimate, ExpansionAtCentre
 from fedshot.methods.wave_weights import WaveQuadratic
+from fedshot.models import Model
 from fedshot.models.objective import Objective, Smoothing
 from fedshot.protocol.blocks import Gram, Magnitude, Measurements, Vector, integer_bits
 from fedshot.protocol.estimator import Wave
 from fedshot.protocol.noise import Noise
 from fedshot.protocol.plan import Plan
-from fedshot.protocol.statistic import Choices
+from fedshot.protocol.statistic import Choices, Start
 from fedshot.protocol.sums import Sums
 from fedshot.protocol.triangles import triangle_entries
-from fedshot.protocol.typical import typical_curvature, z_spreads
+from fedshot.protocol.typical import intercept_direction, typical_curvature, z_spreads
 from fedshot.protocol.uplink import Uplink
 from fedshot.study import Positive
 
@@ -112,6 +113,16 @@ class WhitenedExpansion(ExpansionAtCentre):
         factor = Magnitude(smallest=SMALLEST, largest=GUARDED_FACTOR if guarded else LARGEST_FACTOR)
         return Choices(settings, {"gradient": gradient, "curvature": factor})
 
+    @classmethod
+    def choose_at(cls, draft: Plan, uplink: type[Uplink], start: Start) -> Choices:
+        settings = Settings(
+            centre=start.point.tolist(),
+            whitening=_whitening(start.curvature).tolist(),
+            spread=max(start.dispersion / draft.study.mean_rows, 1e-18) ** 0.5,
+            curvature_damping=_damping(draft.model, start.move),
+        )
+        return cls.choose(draft, uplink)._replace(settings=settings)
+
     def measure(self, objective: Objective, public: Noise) -> Measurements:
         settings, mean_rows = self.settings, self.plan.study.mean_rows
         smoothing = Smoothing(
@@ -130,6 +141,7 @@ class WhitenedExpansion(ExpansionAtCentre):
         plan, spread, noise = self.plan, self.settings.spread, sums.gram_noise["curvature"]
         to_u = np.linalg.inv(self.whitening)
         sizes = rows_by_group(sums, plan.study) / plan.study.mean_rows  # of groups, in typical workers
+        strength = float(np.trace(sums.total("curvature")))
         # Written over the sums, which are large.
         curvatures = np.matmul(to_u.T @ sums["curvature"], to_u, out=sums["curvature"])
         if plan.study.ridge:
@@ -146,37 +158,46 @@ class WhitenedExpansion(ExpansionAtCentre):
             gradient_noise=spread**2 * (to_u.T * sums.variances["gradient"]) @ to_u,
             curvature_variance=noise.entry_variance,
             curvature_excess=DAMPED_EXCESS * self.settings.curvature_damping,
+            expected_square_move=self.settings.centre_variance * strength,
             curvature_floor=np.linalg.eigvalsh((to_u.T * noise.floor) @ to_u)[0],
             clipped=clipped,
         )
 
     def settings_at(self, estimate: Estimate, latest: Sequence[Wave]) -> Settings:
         plan = self.plan
-        eigenvalues, eigenvectors = np.linalg.eigh(estimate.curvature)
-        eigenvalues = np.maximum(eigenvalues, WEAKEST_DIRECTION * eigenvalues[-1])
         # A small wave may hold none of a rare outcome, which must still fit when it comes. So unless the
         # model leaves the residuals' size free, the spread is at least what its likelihood implies.
-        least = self.settings.spread / FASTEST_SHRINKING if plan.model.scaled else plan.study.mean_rows**-0.5
+        # Counts above 1 are not rare, and may vary less than that.
+        row_curvature = float(intercept_direction(plan) @ estimate.curvature @ intercept_direction(plan))
+        least = (plan.study.mean_rows * max(row_curvature, 1) ** 2) ** -0.5
+        if plan.model.scaled:
+            least = self.settings.spread / FASTEST_SHRINKING
         spread = max(_gradient_spread(latest), least, 1e-9)
         # The final answer shares the workers so far with this centre, and differs from it only by the others.
         # More may come than the study expects, so a tenth is always taken to be missing.
         share_to_come = max(1 - estimate.workers / (plan.study.workers or 1), 0.1)
         return Settings(
             centre=estimate.centre.tolist(),
-            whitening=((eigenvectors / np.sqrt(eigenvalues)) @ eigenvectors.T).tolist(),
+            whitening=_whitening(estimate.curvature).tolist(),
             spread=spread,
-            curvature_damping=self._damping(estimate.centre - self.centre),
+            curvature_damping=_damping(plan.model, estimate.move),
             centre_variance=spread**2 / estimate.workers * share_to_come,
         )
 
-    def _damping(self, move: Floats) -> float:
-        """Where the curvature jumps, it can vanish at a far centre. Damping fades as the centre settles."""
-        if self.plan.model.smooth:
-            return 0.0
-        # It is full while the last move in eta was over half the threshold, and falls as the move's square.
-        half_threshold = self.plan.model.bend_length(residual_spread=np.inf) / 2
-        move_in_eta = np.linalg.norm(move * z_spreads(self.plan))
-        return float(np.clip((move_in_eta / half_threshold) ** 2, LEAST_DAMPING, 1))
+
+def _whitening(curvature: Floats) -> Floats:
+    eigenvalues, eigenvectors = np.linalg.eigh(curvature)
+    eigenvalues = np.maximum(eigenvalues, WEAKEST_DIRECTION * eigenvalues[-1])
+    return np.asarray((eigenvectors / np.sqrt(eigenvalues)) @ eigenvectors.T)
+
+
+def _damping(model: Model, move_in_eta: float) -> float:
+    """Where the curvature jumps, it can vanish at a far centre. Damping fades as the centre settles."""
+    if model.smooth:
+        return 0.0
+    # It is full while the last move was over half the threshold, and falls as the move's square.
+    half_threshold = model.bend_length(residual_spread=np.inf) / 2
+    return float(np.clip((move_in_eta / half_threshold) ** 2, LEAST_DAMPING, 1))
 
 
 def _gradient_spread(waves: Sequence[Wave]) -> float:

@@ -1,48 +1,58 @@
 """Workers with many rows: each sends its loss expanded around its own fit, as `row_polynomials` describes.
 
-The aggregator adds the polynomials and minimises. That is exact for a quadratic loss, and otherwise as good
-as the workers' own fits are near the pooled one. In waves they are nearer: each site then fits its own rows
-together with a quadratic that stands for all the sites before it.
+`site_fit` says where a worker expands, and `site_sums` how the aggregator adds the polynomials and minimises.
+That is exact for a quadratic loss, and otherwise as good as the workers' own fits are near the pooled one. In
+waves they are nearer: each site then fits its own rows together with a quadratic that stands for all the
+sites before it. In a later round, all expand at the last round's answer.
 """
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 import msgspec
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 
-from fedshot.arrays import Floats
-from fedshot.methods.budget import FINE_BITS, FLEET_BITS
-from fedshot.methods.polynomials import Polynomial, monomial_count, monomials_of
-from fedshot.methods.row_count import measure_rows, rows_block
+from fedshot import limits
+from fedshot.arrays import Floats, Ints
+from fedshot.inference.advice import next_round
+from fedshot.inference.diagnosis import terms_along
+from fedshot.methods.budget import FINE_BITS, FLEET_BITS, has_few_workers
+from fedshot.methods.polynomials import monomial_count, monomials_of
+from fedshot.methods.row_count import counted_rows, measure_rows, rows_block
 from fedshot.methods.row_polynomials import in_pieces, summed_moments
-from fedshot.methods.truncation import truncation_bias
-from fedshot.models.newton import Derivatives, minimise
+from fedshot.methods.site_fit import near_the_centre, site_fits
+from fedshot.methods.site_sums import FARTHEST_MOVE, Outlier, SiteSums
 from fedshot.models.objective import Objective
-from fedshot.models.quadratic import Quadratic, at_least, invert, noise_floor
-from fedshot.protocol.blocks import Block, Measurements, RowSum, integer_bits
+from fedshot.models.quadratic import Quadratic, at_least, noise_floor
+from fedshot.protocol.blocks import Block, Integer, Measurements, RowSum, integer_bits
 from fedshot.protocol.estimator import Wave
 from fedshot.protocol.noise import Noise
 from fedshot.protocol.plan import Plan
 from fedshot.protocol.solution import Clipping, Finding, GroupScores, RowScores, Solution
-from fedshot.protocol.statistic import Choices, Statistic
+from fedshot.protocol.statistic import Choices, Start, Statistic
 from fedshot.protocol.sums import Sums
-from fedshot.protocol.tally import Tally
+from fedshot.protocol.tally import MAX_GROUPS, Tally
 from fedshot.protocol.typical import intercept_direction, z_spreads
 from fedshot.protocol.uplink import Uplink
+from fedshot.study import Positive
+from fedshot.study.declared import marginal
 
-WIDEST_QUARTIC = 24  # coefficients; a quartic in 24 variables has 20,475 terms
+# In coefficients. A quartic in 24 has 20,475 terms, and one in 32 three times as many. That cost is left to a
+# later round, which is run only when the first was not accurate enough.
+WIDEST_FIRST_QUARTIC, WIDEST_QUARTIC = 24, 32
 # Bits for each moment. A quartic's terms are large and cancel, so with fewer a quadratic does better.
 # Sites have good links, so by default they send nearly all that a float holds.
 QUADRATIC_BITS, QUARTIC_BITS, SITE_BITS = 6, 24, 48
 EXPONENT_BITS = 6  # for each polynomial
-FIT_TOLERANCE = 1e-6  # any point near a site's own fit serves as well as the fit itself
-
-# Limits on signs that the expansions do not hold. Lower ones flag more good fits, and higher ones miss bad
-# ones. tests/inference/test_verdict.py has cases of both.
-STIFFEST = 1.6  # the curvature at the answer over that at the sites' own fits, in any direction
-ROUGH = 0.1  # relative error in the curvature or the meat, past which standard errors are approximate
+LARGEST_MOMENT = 2.0**16  # of a row at the end of the ranges; a tally leaves 2²⁴ more for outlying columns
+# The plan's first prior, for each standardised coefficient. It only makes sure that a worker's own fit
+# exists.
+FAINT_PRIOR = 1e-6
+CELLS = 1 << 40  # so many that no two sites share one
+PINNED = 1e15  # the curvature of a prior that no rows can move
 
 
 class Degrees(NamedTuple):
@@ -50,35 +60,35 @@ class Degrees(NamedTuple):
 
     loss: Literal[2, 4]
     meat: Literal[0, 2, 4]
-    distance: Literal[0, 2]
+    distance: Literal[0, 2, 4]
 
 
-class Settings(Struct, frozen=True, kw_only=True):
+class Settings(Struct, frozen=True, kw_only=True, omit_defaults=True):
     degrees: Degrees
     spreads: list[float]  # of z's columns
     # A worker's own fit minimises its summed loss plus this quadratic, so that it always exists.
     centre: list[float]
     curvature: list[list[float]]
-
-
-class Distance(NamedTuple):
-    """How far the answer lies from where the rows were expanded."""
-
-    mean_square: float = 0.0  # of the move in eta, with rows weighted by their curvature
-    stiffening: float = 1.0  # the most that the curvature has grown, in any direction
+    largest_slope: Positive = 1.0  # of a row, within the study's ranges
+    counts_dropped: bool = False  # whether a worker also says how many rows it dropped for missing values
 
 
 def _degrees(draft: Plan, quartic: bool) -> Degrees:
-    model, sites = draft.model, draft.study.has_sites
-    top: Literal[2, 4] = 4 if quartic and model.additive and model.smooth and draft.d <= WIDEST_QUARTIC else 2
-    meat: Literal[0, 2, 4] = top if sites else 0  # a fleet's groups give standard errors without it
-    all_exact = model.quadratic and meat != 2
-    return Degrees(loss=2 if model.quadratic else top, meat=meat, distance=0 if all_exact else 2)
+    model = draft.model
+    widest = WIDEST_QUARTIC if draft.round > 1 else WIDEST_FIRST_QUARTIC
+    highest: Literal[2, 4] = 4 if quartic and model.additive and draft.d <= widest else 2
+    top = highest if model.smooth else 2
+    meat: Literal[0, 2, 4] = top if draft.study.has_sites else 0  # a fleet's groups give standard errors
+    if model.quadratic:
+        return Degrees(loss=2, meat=meat, distance=2 if meat == 2 else 0)
+    return Degrees(loss=top, meat=meat, distance=highest)
 
 
-def _blocks(plan: Plan, degrees: Degrees, entry_bits: int = 0) -> list[Block]:
+def _blocks(plan: Plan, degrees: Degrees, counts_dropped: bool, entry_bits: int = 0) -> list[Block]:
     entry_bits = entry_bits or (QUARTIC_BITS if 4 in degrees else QUADRATIC_BITS)
     blocks: list[Block] = [rows_block(plan.study)]
+    if counts_dropped:
+        blocks.append(Integer(name="dropped", highest=limits.MAX_ROWS))
     for stream, (name, degree) in enumerate(degrees._asdict().items()):
         if degree:
             entries = monomial_count(plan.d, degree)
@@ -91,11 +101,6 @@ def _blocks(plan: Plan, degrees: Degrees, entry_bits: int = 0) -> list[Block]:
 
 def _bits(blocks: list[Block]) -> int:
     return integer_bits(blocks) + sum(block.fewest_bits for block in blocks if isinstance(block, RowSum))
-
-
-def _weak_prior(spreads: Floats) -> Quadratic:
-    """As if each standardised coefficient were known to ±1, which is about one row's worth."""
-    return Quadratic.around(np.zeros(len(spreads)), np.diag(spreads**2))
 
 
 class LocalPolynomial(Statistic):
@@ -112,156 +117,142 @@ class LocalPolynomial(Statistic):
         self.monomials = {
             name: monomials_of(plan.d, k) for name, k in settings.degrees._asdict().items() if k
         }
-        self.blocks = _blocks(plan, settings.degrees)
+        self.blocks = _blocks(plan, settings.degrees, settings.counts_dropped)
 
     @classmethod
     def default_bits(cls, draft: Plan) -> int:
-        if draft.study.has_sites:
-            return _bits(_blocks(draft, _degrees(draft, quartic=True), SITE_BITS))
-        return max(FLEET_BITS * draft.d, _bits(_blocks(draft, _degrees(draft, quartic=False), FINE_BITS)))
+        if has_few_workers(draft):
+            return _bits(_blocks(draft, _degrees(draft, quartic=True), draft.study.has_sites, SITE_BITS))
+        return max(
+            FLEET_BITS * draft.d, _bits(_blocks(draft, _degrees(draft, quartic=False), False, FINE_BITS))
+        )
 
     @classmethod
     def choose(cls, draft: Plan, uplink: type[Uplink]) -> Choices:
-        quartic_fits = uplink.fewest_bits(_blocks(draft, _degrees(draft, quartic=True))) <= draft.bits
-        spreads = z_spreads(draft)
+        spreads, counts_dropped = z_spreads(draft), draft.study.has_sites
+        counts_dropped &= (
+            uplink.fewest_bits(_blocks(draft, _degrees(draft, quartic=False), True)) <= draft.bits
+        )
+        quartic_fits = (
+            uplink.fewest_bits(_blocks(draft, _degrees(draft, quartic=True), counts_dropped)) <= draft.bits
+        )
         settings = Settings(
             degrees=_degrees(draft, quartic=quartic_fits),
             spreads=spreads.tolist(),
             centre=[0.0] * draft.d,
-            curvature=_weak_prior(spreads).curvature.tolist(),
+            curvature=np.diag(FAINT_PRIOR * spreads**2).tolist(),
+            largest_slope=1.0
+            if draft.model.scaled
+            else max(marginal(draft.study, draft.formula.response).high, 1),
+            counts_dropped=counts_dropped,
         )
         return Choices(settings, magnitudes={})
 
+    @classmethod
+    def choose_at(cls, draft: Plan, uplink: type[Uplink], start: Start) -> Choices:
+        first = cls.choose(draft, uplink)
+        assert isinstance(first.settings, Settings)
+        pinned = (PINNED * np.eye(draft.d)).tolist()
+        return first._replace(settings=replace(first.settings, centre=start.point.tolist(), curvature=pinned))
+
     def measure(self, objective: Objective, public: Noise) -> Measurements:
-        rows = measure_rows(objective, self.blocks)
-        penalty = self.plan.penalty + self.prior * (1 / objective.rows)
-        starts = np.tile(self.centre, (objective.workers, 1))
-        fits = minimise(objective, penalty, starts, tolerance=FIT_TOLERANCE).points
+        fits = site_fits(objective, self.plan.penalty + self.prior * (1 / objective.rows), self.centre)
+        if not self.plan.study.has_sites and not self.plan.model.scaled:
+            fits = near_the_centre(objective, fits, self.centre, intercept_direction(self.plan))
         pieces = in_pieces(objective) if self.plan.model.additive else [objective]
         moments = summed_moments(pieces, fits, self.monomials)
-        return {**rows, **{name: own / self._units(name) for name, own in moments.items()}}
+        scaled = {name: own / self._units(name) for name, own in moments.items()}
+        return {**measure_rows(objective, self.blocks), **scaled}
+
+    def tally(self, uplink: Uplink, codes: Ints, public: Noise) -> Tally:
+        """Each site has its own cell. Beside another's, the curvature of one with no events is lost."""
+        if not self.plan.study.has_sites:
+            return uplink.tally(codes, public)
+        tallies = []
+        for site, state in enumerate(public.states.tolist()):
+            own = uplink.tally(codes[[site]], Noise(public.states[[site]]))
+            tallies.append(dataclasses.replace(own, keys=own.keys + state % CELLS * MAX_GROUPS))
+        return Tally.merge(tallies)
 
     def recentre(self, waves: Sequence[Wave]) -> Settings:
-        sums = _together(waves).sums("rows", "loss", by_group=False)
-        penalty = self.plan.penalty * _rows(sums) + _weak_prior(self.spreads)
-        centre, _ = self._minimum(sums, penalty)
-        curvature = self._at(centre, sums, "loss").curvature[0] + penalty.curvature
-        curvature = at_least(curvature, self.spreads.min() ** 2)
-        return msgspec.structs.replace(self.settings, centre=centre.tolist(), curvature=curvature.tolist())
+        sites = self._added(_together(waves).sums())
+        # As if each standardised coefficient were known to ±1. It steadies the first centres; no result has
+        # it.
+        steadying = Quadratic.around(np.zeros(self.plan.d), np.diag(self.spreads**2))
+        penalty = self.plan.penalty * sites.rows.sum() + steadying
+        centre, _ = sites.minimum(penalty, self.centre)
+        curvature = at_least(sites.at(centre).curvatures.sum(axis=0), 0) + penalty.curvature
+        return replace(self.settings, centre=centre.tolist(), curvature=curvature.tolist())
 
     def solve(self, waves: Sequence[Wave]) -> Solution:
-        plan, has_meat = self.plan, "meat" in self.monomials
-        sums = _together(waves).sums(by_group=not has_meat)
-        rows = _rows(sums)
-        point, converged = self._minimum(sums, plan.penalty * rows)
-        loss = self._at(point, sums, "loss")
-        curvatures = loss.curvature + np.multiply.outer(sums["rows"], plan.penalty.curvature)
-        curvature = curvatures.sum(axis=0)
-        # An entry of the curvature is twice a moment.
-        floor = (
-            noise_floor(plan.d, 4 * sums.variances["loss"].max())
-            * plan.study.mean_rows
-            * self.spreads.max() ** 2
-        )
-        distance = self._distance(point, sums, curvature, floor)
-
+        plan, sums = self.plan, _together(waves).sums()
+        sites, rows = self._added(sums), float(sums.total("rows"))
+        point, converged = sites.minimum(plan.penalty * rows, self.centre)
+        loss, penalty_score = sites.at(point), plan.penalty.gradient(point)
+        curvatures = loss.curvatures + np.multiply.outer(sums["rows"], plan.penalty.curvature)
         scores: GroupScores | RowScores
-        if has_meat:
-            scores, rough_errors = self._row_scores(point, sums, curvature, distance)
+        if "meat" in self.monomials:
+            scores = RowScores(loss.meat() - rows * np.outer(penalty_score, penalty_score))
         else:
-            values = loss.gradient + np.outer(sums["rows"], plan.penalty.gradient(point))
-            scores, rough_errors = GroupScores(values, curvatures), False
+            scores = GroupScores(loss.gradients + np.outer(sums["rows"], penalty_score), curvatures)
 
-        intercept = intercept_direction(plan)
-        bias = truncation_bias(
-            plan,
-            degree=self.settings.degrees.loss,
-            third_derivative_ratio=plan.model.third_derivative_ratio,
-            rows=rows,
-            mean_square_move=distance.mean_square,
-            row_curvature=_along(intercept, curvature) / rows,
-            slope_variance=_along(intercept, scores.covariance) / rows,
-        )
+        added_noise = self._gradient_noise(point, sums)
+        if "meat" in self.monomials:  # rounding may have made it too small by this much
+            added_noise += self._curvature_floor(point, sums, "meat") * np.eye(plan.d)
         return Solution(
             point=point,
             converged=converged,
             rows=rows,
-            curvature=curvature,
-            curvature_floor=floor,
+            counted_rows=counted_rows(sums),
+            dropped_rows=round(float(sums.total("dropped"))) if self.settings.counts_dropped else None,
+            curvature=curvatures.sum(axis=0),
+            curvature_floor=self._curvature_floor(point, sums, "loss"),
             scores=scores,
-            added_noise=self._gradient_noise(point, sums),
-            approximation_error=float(bias),
-            rough_errors=rough_errors,
+            added_noise=added_noise,
+            approximation=loss.error,
+            curvature_error=loss.curvature_error,
+            curvature_as_measured=loss.curvature_as_measured,
             clipping=Clipping(share=max(sums.clipped.values()) / sums.workers),
-            caveats=[_TOO_STIFF] if distance.stiffening > STIFFEST else [],
+            caveats=_nearly_separated(plan, loss.outlier),
             details={"degree": self.settings.degrees.loss},
         )
 
     def _units(self, name: str) -> Floats:
-        """Each moment's size at a typical worker, in which it is sent."""
-        return self.monomials[name].values(self.spreads) * self.plan.study.mean_rows
+        """Each moment's size at a typical worker, in which it is sent. Large counts are scaled to fit."""
+        largest = self.settings.largest_slope ** (2 if name == "meat" else 1)
+        scale = max(1, largest / LARGEST_MOMENT)
+        return self.monomials[name].values(self.spreads) * self.plan.study.mean_rows * scale
 
-    def _coefficients(self, sums: Sums, name: str) -> Floats:
-        """(groups, monomials) of a summed polynomial in φ."""
-        return sums[name] * self._units(name) * self.monomials[name].multiplicities
+    def _added(self, sums: Sums) -> SiteSums:
+        in_phi = {
+            name: sums[name] * self._units(name) * own.multiplicities for name, own in self.monomials.items()
+        }
+        return SiteSums(self.plan, self.monomials, in_phi, sums["rows"])
 
-    def _at(self, point: Floats, sums: Sums, name: str) -> Derivatives:
-        return self.monomials[name].derivatives(self._coefficients(sums, name), point)
-
-    def _minimum(self, sums: Sums, penalty: Quadratic) -> tuple[Floats, bool]:
-        """Of the summed loss plus a penalty, and whether it has one. Rounding can take that away."""
-        rows = _rows(sums)
-        mean_loss = Polynomial(self.monomials["loss"], self._coefficients(sums, "loss").sum(axis=0) / rows)
-        [point], [converged] = minimise(mean_loss, penalty * (1 / rows), self.centre[None])
-        return point, bool(converged)
+    def _curvature_floor(self, point: Floats, sums: Sums, name: str) -> float:
+        """The most that rounding is likely to have moved an eigenvalue of this polynomial's curvature."""
+        monomials = self.monomials[name]
+        variances = sums.variances[name] * (self._units(name) * monomials.multiplicities) ** 2
+        # Each entry of the curvature is a sum of coefficients, times a monomial and a factor of 2 or more.
+        entry_variance = 2 * monomials.derivatives(variances[None], point**2).curvature.max()
+        return noise_floor(self.plan.d, float(entry_variance))
 
     def _gradient_noise(self, point: Floats, sums: Sums) -> Floats:
         monomials = self.monomials["loss"]
         per_moment = monomials.gradients(point[None])[0] * self._units("loss") * monomials.multiplicities
         return np.asarray((per_moment * sums.variances["loss"]) @ per_moment.T)
 
-    def _distance(self, point: Floats, sums: Sums, curvature: Floats, floor: float) -> Distance:
-        if "distance" not in self.monomials:
-            return Distance()
-        distance = self._at(point, sums, "distance")
-        mean_square = max(distance.value.sum(), 0) / _along(intercept_direction(self.plan), curvature)
-        # That mean overlooks rows of faint curvature, whose quartics become walls far from their centre.
-        as_expanded = distance.curvature.sum(axis=0) / 2 + _rows(sums) * self.plan.penalty.curvature
-        stiffening = np.linalg.eigvals(invert(as_expanded, floor) @ curvature).real.max()
-        return Distance(mean_square=float(mean_square), stiffening=float(stiffening))
 
-    def _row_scores(
-        self, point: Floats, sums: Sums, curvature: Floats, distance: Distance
-    ) -> tuple[RowScores, bool]:
-        """The meat at the answer, and whether it is rough."""
-        rows, mean_score = _rows(sums), self.plan.penalty.gradient(point)
-        meat = self._at(point, sums, "meat").curvature[0] - rows * np.outer(mean_score, mean_score)
-        change = max(distance.mean_square**0.5, abs(distance.stiffening - 1))
-        rough = not self.plan.model.quadratic and change > ROUGH
-        if self.settings.degrees.meat == 2:
-            # A quadratic holds the slopes at the sites' own fits. At the answer, each has gained curvature·t.
-            row_curvature = _along(intercept_direction(self.plan), curvature) / rows
-            missing = distance.mean_square * row_curvature * curvature
-            rough |= bool(np.trace(missing) > ROUGH * np.trace(meat))
-            meat = meat + missing
-        return RowScores(meat), rough
-
-
-_TOO_STIFF = Finding(
-    "no-convergence",
-    "some rows' fitted values lie far from where their site expanded the loss; "
-    "the outcome may be nearly separated",
-)
+def _nearly_separated(plan: Plan, outlier: Outlier | None) -> list[Finding]:
+    if outlier is None or outlier.move < FARTHEST_MOVE:
+        return []
+    outcome, terms = plan.formula.response.variable, terms_along(plan, outlier.direction[:, None])
+    message = f"some rows' {outcome} is predicted perfectly, or nearly, so the fit may run away in: {terms}"
+    return [
+        Finding("separation", f"{message}; drop a term, or if their outcomes do vary, {next_round(plan)}")
+    ]
 
 
 def _together(waves: Sequence[Wave]) -> Wave:
     """Polynomials in φ add up, whichever centre each was expanded around."""
     return Wave(waves[-1].estimator, Tally.merge(wave.tally for wave in waves))
-
-
-def _rows(sums: Sums) -> float:
-    return float(sums.total("rows"))
-
-
-def _along(direction: Floats, matrix: Floats) -> float:
-    return max(float(direction @ matrix @ direction), 1e-100)

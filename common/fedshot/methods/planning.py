@@ -7,6 +7,7 @@ from fedshot.methods import build_estimator, methods_named
 from fedshot.methods.auto import choose_method
 from fedshot.protocol import schedule
 from fedshot.protocol.plan import Plan
+from fedshot.protocol.statistic import Start
 from fedshot.study import Study
 from fedshot.study.standardise import standard_coordinates
 from fedshot.study.terms import ExpandedFormula
@@ -26,6 +27,17 @@ def first_plan(study: Study, formula: ExpandedFormula) -> Plan:
         bits=1,
     )
     name, reason = choose_method(draft) if study.method == "auto" else (study.method, "")
+    return _completed(draft, name, reason, start=None)
+
+
+def later_plan(last: Plan, start: Start) -> Plan:
+    """The one plan of a later round. `last` already has that round's number and study."""
+    reason = f"in round {last.round}, every worker describes its loss near the last round's answer"
+    return _completed(last.changed(settings={}, wave=0), "surrogate", reason, start)
+
+
+def _completed(draft: Plan, name: str, reason: str, start: Start | None) -> Plan:
+    study = draft.study
     method = next(method for method in methods_named(name) if method.suits(draft))
     statistic, uplink = method.statistic_class(), uplink_for(study)
     if statistic.needs_additive_loss and not draft.model.additive:
@@ -40,14 +52,14 @@ def first_plan(study: Study, formula: ExpandedFormula) -> Plan:
         bits=study.bits or statistic.default_bits(draft),
     )
 
-    choices = statistic.choose(draft, uplink)
+    choices = statistic.choose(draft, uplink) if start is None else statistic.choose_at(draft, uplink, start)
     settings = ({"form": method.form} if method.form else {}) | msgspec.to_builtins(choices.settings)
     blocks = statistic(draft.changed(settings=settings)).blocks
     if study.bits is None:
         draft = draft.changed(bits=max(draft.bits, uplink.fewest_bits(blocks)))
     elif study.bits < uplink.fewest_bits(blocks):
         raise InputError(
-            f"bits = {draft.bits} is too small for {name} with {draft.d} coefficients; "
+            f"too few bits: bits = {draft.bits} is too small for {name} with {draft.d} coefficients; "
             f"the smallest that works is {uplink.fewest_bits(blocks)}"
         )
     settings |= uplink.choose(draft, blocks, choices.magnitudes) | (

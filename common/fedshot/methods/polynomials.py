@@ -12,7 +12,7 @@ from fedshot.models.newton import Derivatives, Function
 
 
 def monomial_count(d: int, degree: int) -> int:
-    return comb(d + degree, degree)
+    return comb(d + degree, d)
 
 
 @cache
@@ -44,17 +44,28 @@ class Monomials:
         return gradients.transpose(2, 0, 1)
 
     def derivatives(self, polynomials: Floats, point: Floats) -> Derivatives:
-        """Of (k, count) polynomials, all at one (d,) point."""
+        """Of (k, count) polynomials, all at one (d,) point. Those of a lower degree may be shorter."""
         raised, powers = self._times_variable
-        values, twice_lower = self.values(point), monomial_count(self.d, self.degree - 2)
+        degree = max(self._degree_of(polynomials), 2)
+        lower, twice_lower = monomial_count(self.d, degree - 1), monomial_count(self.d, degree - 2)
+        values, polynomials = (
+            self._values(point, degree),
+            _padded(polynomials, monomial_count(self.d, degree)),
+        )
         # Each derivative is a polynomial too: (k, monomials, d) coefficients, and then (k, monomials, d, d).
-        first = polynomials[:, raised] * powers
+        first = polynomials[:, raised[:lower]] * powers[:lower]
         second = first[:, raised[:twice_lower]] * powers[:twice_lower, :, None]
         return Derivatives(
             value=polynomials @ values,
-            gradient=values[: len(raised)] @ first,
+            gradient=values[:lower] @ first,
             curvature=np.einsum("kmij,m->kij", second, values[:twice_lower]),
         )
+
+    def along(self, polynomials: Floats, direction: Floats) -> Floats:
+        """Their derivatives in a (d,) direction, as polynomials of one degree less."""
+        raised, powers = self._times_variable
+        lower = monomial_count(self.d, self._degree_of(polynomials) - 1)
+        return np.asarray((polynomials[:, raised[:lower]] * powers[:lower]) @ direction)
 
     def moments(self, rows: Floats, weights: Floats) -> Floats:
         """(count,) each monomial summed over (n, d) rows, with the (n,) weights[k] for those of degree k.
@@ -81,6 +92,11 @@ class Monomials:
                 counts *= (place + 1) / (factors[:, : place + 1] == factors[:, [place]]).sum(axis=1)
             by_degree.append(counts)
         return np.concatenate(by_degree)
+
+    def _degree_of(self, polynomials: Floats) -> int:
+        return next(
+            k for k in range(-1, self.degree + 1) if monomial_count(self.d, k) == polynomials.shape[1]
+        )
 
     def _values(self, points: Floats, degree: int) -> Floats:
         variables, by_degree = points.T, [np.ones((1, *points.shape[:-1]))]
@@ -118,6 +134,12 @@ class Monomials:
         """Each monomial's place among those of its degree. Read as digits in base d, they are in order."""
         digits = self.d ** np.arange(factors.shape[1])[::-1]
         return np.searchsorted(self._factors[factors.shape[1]] @ digits, factors @ digits)
+
+
+def _padded(polynomials: Floats, count: int) -> Floats:
+    if polynomials.shape[1] == count:
+        return polynomials
+    return np.hstack([polynomials, np.zeros((len(polynomials), count - polynomials.shape[1]))])
 
 
 @dataclass(frozen=True)

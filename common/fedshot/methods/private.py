@@ -22,11 +22,11 @@ from fedshot.protocol.blocks import Magnitude, Measurements, Vector
 from fedshot.protocol.estimator import Wave
 from fedshot.protocol.noise import Noise
 from fedshot.protocol.plan import Plan
-from fedshot.protocol.solution import Finding
-from fedshot.protocol.statistic import Choices
+from fedshot.protocol.solution import Finding, Solution
+from fedshot.protocol.statistic import Choices, Start
 from fedshot.protocol.sums import Sums
 from fedshot.protocol.triangles import symmetric, triangle_entries, triangle_indices
-from fedshot.protocol.typical import largest_residual, typical_curvature, z_spreads
+from fedshot.protocol.typical import largest_residual, lopsidedness, typical_curvature, z_spreads
 from fedshot.protocol.uplink import Uplink
 from fedshot.study import Positive
 
@@ -45,6 +45,10 @@ HEAVY_ROW = 2.0
 FULL_WEIGHT, FULL_WEIGHT_WITH_RIDGE = 1.5, 4.0
 # Slopes are bounded at so many spreads in a fleet of 10⁵. Less means less noise, and more bias from clipping.
 SLOPE_SPREADS = 3.5
+MISFIT = (
+    0.12  # the weighted fits of the real tables lie up to this share of the effect from their pooled fits
+)
+STEEP_MARGIN = 1.5  # over the usual floor under the curvature
 # Shares of the signals. In waves the curvature only steers, so it gets just enough reports to know each
 # eigenvalue to about a tenth. With one plan it multiplies the whole way from the origin to the answer.
 CURVATURE_REPORTS, ONE_PLAN_CURVATURE_SHARE, SIZE_SHARE = 2000, 0.4, 0.04
@@ -101,7 +105,7 @@ class BoundedExpansion(ExpansionAtCentre):
             curvature_bound=full_weight**2 * largest_curvature * share_of_bound,
         )
         curvature_share = ONE_PLAN_CURVATURE_SHARE
-        if draft.has_waves:
+        if draft.has_waves or draft.round > 1:
             reports = CURVATURE_REPORTS * uplink.entry_variance(draft) * draft.d * entries["curvature"]
             curvature_share = float(np.clip(reports / (study.workers or 1), 0.05, 0.5))
         shares = {
@@ -113,6 +117,11 @@ class BoundedExpansion(ExpansionAtCentre):
             name: Magnitude(smallest=1, largest=1, importance=shares[name] / entries[name]) for name in shares
         }
         return Choices(settings, magnitudes)
+
+    @classmethod
+    def choose_at(cls, draft: Plan, uplink: type[Uplink], start: Start) -> Choices:
+        first = cls.choose(draft, uplink)
+        return first._replace(settings=msgspec.structs.replace(first.settings, centre=start.point.tolist()))
 
     def measure(self, objective: Objective, public: Noise) -> Measurements:
         expansion = self._down_weighted(objective.expand(self.centre, np.diag(1 / self.spreads)))
@@ -143,6 +152,9 @@ class BoundedExpansion(ExpansionAtCentre):
         curvatures = symmetric(sums["curvature"], self.plan.d) * curvature_units
         gradient_variance = sums.variances["gradient"].mean() * settings.gradient_bound**2
         curvature_variance = sums.variances["curvature"].mean() * settings.curvature_bound**2
+        # A faint curvature of counts means that many rows have lost weight, and then clipping biases the
+        # rest.
+        margin = 1.0 if self.plan.model.largest_curvature else STEEP_MARGIN
         return WaveQuadratic(
             centre=self.centre,
             workers=sums.workers,
@@ -153,10 +165,22 @@ class BoundedExpansion(ExpansionAtCentre):
             worker_dispersion=gradient_variance / (sums.workers * settings.row_curvature),
             gradient_noise=np.diag(sums.variances["gradient"] * gradient_units**2),
             curvature_variance=curvature_variance / (sums.workers * settings.row_curvature**2),
-            curvature_floor=noise_floor(self.plan.d, curvature_variance) * self.spreads.max() ** 2,
+            curvature_floor=margin * noise_floor(self.plan.d, curvature_variance) * self.spreads.max() ** 2,
             clipped=sums.clipped["gradient"],
             clipped_std_error=sums.clipped_std_error,
         )
+
+    def solve(self, waves: Sequence[Wave]) -> Solution:
+        """No signal shows how far the weights move the fit of a model that is only roughly right. Models are
+        least right in a long tail, so the intervals allow for that by a share of the covariates' effect.
+        """
+        solution = super().solve(waves)
+        moves = solution.point * self.spreads * np.logical_not(self.plan.formula.is_intercept)  # in eta
+        effect = float(np.linalg.norm(moves))
+        if self.plan.model.scaled:  # the model can be no further off than its residuals are large
+            effect = min(effect, max(1 - effect**2, 0.01) ** 0.5)
+        allowance = MISFIT * effect * np.clip(lopsidedness(self.plan) - 0.5, 0, 1)
+        return replace(solution, extra_covariance=np.diag((allowance / self.spreads) ** 2))
 
     def settings_at(self, estimate: Estimate, latest: Sequence[Wave]) -> Settings:
         plan, full_weight = self.plan, self.settings.full_weight
@@ -191,4 +215,7 @@ def _slope_bound(plan: Plan) -> float:
     if plan.model.scaled:
         return min(spreads, largest_residual(plan))
     # A likelihood's slope has the curvature as its variance. The 1 leaves room for a rare event.
-    return float(spreads * (HEAVY_ROW * typical_curvature(plan)) ** 0.5 + 1)
+    # Counts whose declared spread is far larger than that are taken to have half of it left in their
+    # residuals.
+    declared = plan.study.columns[plan.formula.response.variable].spread or 0
+    return float(spreads * max((HEAVY_ROW * typical_curvature(plan)) ** 0.5, declared / 2) + 1)

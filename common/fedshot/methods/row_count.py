@@ -45,3 +45,8 @@ def measure_rows(objective: Objective, blocks: Sequence[Block]) -> dict[str, Int
 def rows_by_group(sums: Sums, study: Study) -> Floats:
     """[aggregator] As they were counted, or else as the study declares them."""
     return sums.blocks.get("rows", sums.group_sizes * study.mean_rows)
+
+
+def counted_rows(sums: Sums) -> int | None:
+    """[aggregator] In all, if the signals count them."""
+    return round(float(sums.total("rows"))) if "rows" in sums.blocks else None

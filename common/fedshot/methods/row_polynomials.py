@@ -6,7 +6,8 @@ t, which is multiplied out and summed over the rows:
     loss       the loss itself: slope·t + curvature·t²/2, and at degree 4 two more terms
     meat       one whose second derivative is slope², so that its curvature at the answer is Σ score·scoreᵀ,
                the meat of the sandwich formula
-    distance   curvature·t², which tells the aggregator how far the answer lies from where rows were expanded
+    distance   curvature·t² or curvature·t⁴, which tells the aggregator how far the answer lies from where
+               rows were expanded
 """
 
 from collections.abc import Iterable, Mapping
@@ -29,28 +30,37 @@ def summed_moments(
 ) -> dict[str, Floats]:
     """(k, monomials) for each wanted polynomial: its coefficients in φ, without their multiplicities."""
     moments: dict[str, Floats] = {name: np.zeros((len(fits), own.count)) for name, own in wanted.items()}
-    quartic = any(monomials.degree == 4 for monomials in wanted.values())
+    quartic = any(monomials.degree == 4 and name != "distance" for name, monomials in wanted.items())
     for piece in pieces:
         expansion = piece.expand(fits)
         cubics = piece.cubic_slopes(fits) if quartic else np.zeros(0)
         at_fit = (expansion.directions @ fits[..., None])[..., 0]
         for name, monomials in wanted.items():
-            in_t = _quartic(name, cubics) if monomials.degree == 4 else _quadratic(name, expansion)
+            if name == "distance":
+                in_t = np.multiply.outer(np.eye(monomials.degree + 1)[-1], expansion.curvatures)
+            else:
+                in_t = _quadratic(name, expansion) if monomials.degree == 2 else _quartic(name, cubics)
             weights = _shifted(in_t, at_fit)
             for worker, rows in enumerate(expansion.directions):
                 moments[name][worker] += monomials.moments(rows, weights[:, worker])
     return moments
 
 
+def slope_as_sent(objective: Objective, degree: int, t: Floats) -> tuple[Floats, Floats]:
+    """[aggregator] The (k, n) slopes and curvatures of the rows' polynomials around φ = 0, after moves t."""
+    origin = np.zeros(objective.d)
+    if degree == 4:
+        in_t = _quartic("loss", objective.cubic_slopes(origin))
+    else:
+        in_t = _quadratic("loss", objective.expand(origin))
+    at_t = _shifted(in_t, -t)
+    return at_t[1], 2 * at_t[2]
+
+
 def _quadratic(name: str, expansion: Expansion) -> Floats:
     """(3, k, n) each row's coefficients of 1, t and t²."""
     slope, curvature, zero = expansion.slopes, expansion.curvatures, np.zeros_like(expansion.slopes)
-    match name:
-        case "loss":
-            return np.array([zero, slope, curvature / 2])
-        case "meat":
-            return np.array([zero, zero, slope**2 / 2])
-    return np.array([zero, zero, curvature])
+    return np.array([zero, zero, slope**2 / 2] if name == "meat" else [zero, slope, curvature / 2])
 
 
 def _quartic(name: str, cubics: Floats) -> Floats:

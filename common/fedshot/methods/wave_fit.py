@@ -16,22 +16,21 @@ import numpy as np
 from msgspec import Struct
 
 from fedshot.arrays import Floats
-from fedshot.methods.wave_weights import WaveQuadratic, distance_from_pooled, weigh
+from fedshot.methods.wave_errors import WaveErrors
+from fedshot.methods.wave_weights import WaveQuadratic, weigh
 from fedshot.models.quadratic import at_least, invert
 from fedshot.protocol.estimator import Wave
+from fedshot.protocol.plan import Plan
 from fedshot.protocol.solution import Clipping, Finding, GroupScores, Solution
 from fedshot.protocol.statistic import Statistic
 from fedshot.protocol.sums import Sums
 from fedshot.protocol.tally import Tally
-from fedshot.protocol.typical import term_steps, z_spreads
+from fedshot.protocol.typical import has_vague_column, intercept_direction, z_spreads
 
 REWEIGHTINGS = 2  # the weights and the estimate depend on each other; a third pass gave no measured gain
 # The longest move of the centre, as a root mean square in eta. Beyond it a quadratic says little of the loss.
 LONGEST_STEP = 1.5
-# Curvature is measured at the centres, and not at the estimate. Past either of these limits, standard errors
-# are called approximate. tests/methods/test_real_tables.py checks that no run that is 15% off escapes both.
-ROUGH_DISTANCE = 0.25  # standard errors, from the pooled fit
-ROUGH_MOVE = 0.1  # in eta, from the mean centre
+NARROWEST = 1e-6  # of a column's variance, over that of its declared range
 
 
 class Estimate(NamedTuple):
@@ -40,6 +39,7 @@ class Estimate(NamedTuple):
     centre: Floats
     curvature: Floats  # (d, d) of one worker
     workers: float  # each counted with its wave's weight
+    move: float  # from the last centre, as a root mean square in eta
 
 
 class ExpansionAtCentre(Statistic):
@@ -59,20 +59,25 @@ class ExpansionAtCentre(Statistic):
 
     def recentre(self, waves: Sequence[Wave]) -> Struct:
         quadratics = [_total_quadratic(wave) for wave in waves]
-        dispersion, spreads = quadratics[-1].worker_dispersion, z_spreads(self.plan)
+        dispersion = quadratics[-1].worker_dispersion
         weights = weigh(self.plan, quadratics, self.centre, dispersion).weights
         gradient, curvature, floor = _weighted_sum(quadratics, weights, self.centre)
 
         # A prior worth one worker steadies the first centres, which rest on a handful. No result has it.
-        prior = dispersion * spreads**2
-        curvature = at_least(curvature, floor) + np.diag(prior)
-        step = np.linalg.solve(curvature, gradient + prior * self.centre)
-        if not self.plan.model.quadratic:
-            step /= max(1, np.linalg.norm(step * spreads) / LONGEST_STEP)
+        curvature = at_least(curvature, floor)
+        row_moments = _row_moments(self.plan, curvature)
+        prior = dispersion * row_moments
+        step = np.linalg.solve(curvature + prior, gradient + prior @ self.centre)
+        move = float(step @ row_moments @ step) ** 0.5
+        if not self.plan.model.quadratic and move > LONGEST_STEP:
+            step, move = step * (LONGEST_STEP / move), LONGEST_STEP
 
         workers = max(float(weights @ [quadratic.workers for quadratic in quadratics]), 1)
         latest = [wave for wave in waves if wave.estimator.informed == waves[-1].estimator.informed]
-        return self.settings_at(Estimate(self.centre - step, curvature / workers, workers), latest)
+        estimate = Estimate(
+            centre=self.centre - step, curvature=(curvature + prior) / workers, workers=workers, move=move
+        )
+        return self.settings_at(estimate, latest)
 
     def solve(self, waves: Sequence[Wave]) -> Solution:
         plan, quadratics = self.plan, [_statistic(wave).quadratic(wave.sums()) for wave in waves]
@@ -88,8 +93,7 @@ class ExpansionAtCentre(Statistic):
 
         weights, rows_each = weighting.weights, plan.study.mean_rows
         workers = weights * [quadratic.workers for quadratic in quadratics]
-        distance = distance_from_pooled(quadratics, weighting, inverse)
-        mean_centre = np.average([quadratic.centre for quadratic in quadratics], axis=0, weights=workers)
+        errors = WaveErrors(plan, quadratics, weighting, point)
         curvatures = _by_group(quadratics, weights * rows_each, [own.curvatures for own in quadratics])
         return Solution(
             point=point,
@@ -97,12 +101,9 @@ class ExpansionAtCentre(Statistic):
             curvature=curvature * rows_each,
             curvature_floor=floor * rows_each,
             scores=GroupScores(scores * rows_each, curvatures),
-            added_noise=np.tensordot(
-                (weights * rows_each) ** 2, [own.gradient_noise for own in quadratics], 1
-            ),
-            approximation_error=distance,
-            rough_errors=distance > ROUGH_DISTANCE
-            or self._change_in_curvature(point - mean_centre) > ROUGH_MOVE,
+            added_noise=errors.added_noise() * rows_each**2,
+            approximation=errors.approximation() * rows_each**2,
+            curvature_error=errors.curvature_error() * rows_each,
             clipping=Clipping(
                 share=weights @ [own.clipped for own in quadratics] / workers.sum(),
                 std_error=np.linalg.norm(weights * [own.clipped_std_error for own in quadratics])
@@ -115,11 +116,20 @@ class ExpansionAtCentre(Statistic):
             },
         )
 
-    def _change_in_curvature(self, move: Floats) -> float:
-        """Under a log or logit link, a relative change of up to the largest change in eta along a term."""
-        if self.plan.model.scaled:
-            return 0.0
-        return float(np.abs(self.plan.coordinates.basis @ move * term_steps(self.plan)).max())
+
+def _row_moments(plan: Plan, curvature: Floats) -> Floats:
+    """(d, d) E[z·zᵀ], as if the columns were independent.
+
+    A column's range alone says little of its mean and spread, so for such a column the curvature gives them.
+    """
+    declared, intercept, is_vague = z_spreads(plan) ** 2, intercept_direction(plan), has_vague_column(plan)
+    moments = curvature / max(float(intercept @ curvature @ intercept), 1e-100)
+    measured_means = moments @ intercept
+    measured_variances = np.clip(np.diag(moments) - measured_means**2, NARROWEST * declared, declared)
+    declared_means = declared * intercept
+    means = np.where(is_vague, measured_means, declared_means)
+    variances = np.where(is_vague, measured_variances, np.maximum(declared - declared_means**2, 0))
+    return np.asarray(np.diag(variances + NARROWEST * declared) + np.outer(means, means))
 
 
 def _statistic(wave: Wave) -> ExpansionAtCentre:

@@ -27,7 +27,7 @@ and a large wave far from it hardly at all. Only ratios of weights affect the es
 until the largest is 1.
 
 This weighs each wave by itself, which is a simplification, since truncation has one sign in all waves.
-`distance_from_pooled` does add it up across them.
+`wave_errors` does add it up across them.
 """
 
 from collections.abc import Sequence
@@ -41,11 +41,10 @@ from fedshot.methods.truncation import truncation_bias
 from fedshot.protocol.plan import Plan
 from fedshot.protocol.typical import intercept_direction
 
-# `truncation_bias` is that of Taylor's expansion, and a fleet's workers do better: they smooth it, or give
-# steep rows less weight. So the model's third-derivative ratio is capped here. Without the cap, half of all
-# Poisson fleets whose workers arrive in the order of a column are called unreliable, though they are right
-# (tests/methods/test_waves.py). A lower cap would miss more that are wrong.
-LARGEST_RATIO = 0.5
+# `truncation_bias` is that of Taylor's expansion. For a move of the size that their plan expected, a fleet's
+# workers smooth away all but this share. With a larger one, early waves count too little, and the real tables
+# end further from their pooled fits (tests/methods/test_real_tables.py).
+USUAL_TRUNCATION = 0.35
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,6 +63,7 @@ class WaveQuadratic:
     gradient_noise: Floats  # (d, d) the covariance that the uplink added to the summed gradient
     curvature_variance: float  # of an entry of one worker's curvature, in those same coordinates
     curvature_excess: float = 0.0  # the share by which damping may have overstated the curvature
+    expected_square_move: float = 0.0  # moveᵀ·curvature·move, as far as the workers allowed for it
     curvature_floor: float  # an eigenvalue of the summed curvature up to this may be noise alone
     clipped: float  # workers
     clipped_std_error: float = 0.0
@@ -76,6 +76,9 @@ class WaveQuadratic:
     def gradient(self) -> Floats:
         return np.asarray(self.gradients.sum(axis=0))
 
+    def square_move(self, point: Floats) -> float:
+        return max(float((point - self.centre) @ self.curvature @ (point - self.centre)), 0)
+
     def scores(self, point: Floats) -> Floats:
         """(groups, d) each group's gradient, extrapolated to the point."""
         return np.asarray(self.gradients + self.curvatures @ (point - self.centre))
@@ -87,7 +90,7 @@ class Weighting:
 
     weights: Floats  # the largest is 1
     unrelated: Floats  # noise² + N·damping², which is unrelated from one wave to the next
-    truncation: Floats
+    worker_errors: Floats  # noise² + damping² + truncation², of one worker
 
 
 def weigh(plan: Plan, waves: Sequence[WaveQuadratic], answer: Floats, worker_dispersion: float) -> Weighting:
@@ -111,41 +114,28 @@ def weigh(plan: Plan, waves: Sequence[WaveQuadratic], answer: Floats, worker_dis
 
     # Truncation is worked out for one row, in eta. A dispersion is a slope's variance over its curvature, and
     # a worker's mean of n slopes has 1/n of a row's variance.
-    intercept = intercept_direction(plan)
+    intercept, expected_moves = (
+        intercept_direction(plan),
+        [wave.expected_square_move for wave in waves] / workers,
+    )
     row_curvature = max(abs(intercept @ curvature @ intercept), 1e-12)
     row_dispersion = worker_dispersion * plan.study.mean_rows
+    unexpected_moves = np.maximum(squared_moves - 2 * expected_moves, 0)
+    missed_moves = np.maximum(USUAL_TRUNCATION * np.maximum(squared_moves, expected_moves), unexpected_moves)
     truncation = np.asarray(
         truncation_bias(
             plan,
             degree=2,
-            third_derivative_ratio=min(plan.model.third_derivative_ratio, LARGEST_RATIO),
             rows=plan.study.mean_rows,
-            mean_square_move=squared_moves / row_curvature,
+            mean_square_move=missed_moves / row_curvature,
             row_curvature=row_curvature,
             slope_variance=row_curvature * row_dispersion,
         )
     )
     unrelated = noise_squared + workers * damping_squared
     weights = 1 / (1 + unrelated + workers * truncation**2)
-    return Weighting(weights=weights / max(weights.max(), 1e-300), unrelated=unrelated, truncation=truncation)
-
-
-def distance_from_pooled(
-    waves: Sequence[WaveQuadratic], weighting: Weighting, inverse_curvature: Floats
-) -> float:
-    """The expected distance from the pooled fit, in its standard errors. Its square has three parts:
-
-    unequal weights      Σ N·(1 − a/ā)² / Σ N,  where ā is the mean weight of a worker
-    unrelated errors     Σ N · Σ N·a²·unrelated / (Σ N·a)²
-    truncation           Σ N · (Σ N·a·truncation / Σ N·a)²,  which adds up over waves before it is squared
-    """
-    weights, workers = weighting.weights, np.array([wave.workers for wave in waves])
-    shares = workers * weights / (workers @ weights)  # of the estimate
-    # A small wave may hold the only rows that inform a term. So in the first part a wave's N is its
-    # curvature, Σ N is the weighted curvature over ā, and their ratio is averaged over directions.
-    mean_weight = np.average(weights, weights=workers)
-    unequal = np.tensordot((1 - weights / mean_weight) ** 2, [wave.curvature for wave in waves], 1)
-    of_weights = max(mean_weight * np.sum(inverse_curvature * unequal) / len(unequal), 0)
-    of_unrelated = workers.sum() * (shares**2 @ (weighting.unrelated / workers))
-    of_truncation = workers.sum() * (shares @ weighting.truncation) ** 2
-    return float(np.sqrt(of_weights + of_unrelated + of_truncation))
+    return Weighting(
+        weights=weights / max(weights.max(), 1e-300),
+        unrelated=unrelated,
+        worker_errors=noise_squared + damping_squared + truncation**2,
+    )

@@ -36,11 +36,10 @@ class Model(ABC):
 
     # The shape of one row's loss, as a function of eta. The defaults assume nothing.
     quadratic: ClassVar[bool] = False
+    canonical: ClassVar[bool] = False  # True if the slope is mean(eta) − label, as under a canonical link
     smooth: ClassVar[bool] = True  # False where the curvature jumps
     largest_slope: ClassVar[float | None] = None  # in size
     largest_curvature: ClassVar[float | None] = None
-    # The usual size of the third derivative over the second, with eta in units of `bend_length`.
-    third_derivative_ratio: ClassVar[float] = 1.0
 
     @abstractmethod
     def objective(self, batch: Batch) -> Objective:
@@ -53,6 +52,10 @@ class Model(ABC):
     def mean(self, eta: Floats) -> Floats:
         """The expected response, which is the inverse of `link`."""
 
+    def rows_at(self, eta: Floats, y: Floats) -> Objective:
+        """(k, n) made-up rows with these labels, and one coefficient that adds to this eta."""
+        return self.objective(Batch(np.ones((*eta.shape, 1)), {"response": y, "offset": eta}))
+
     def link(self, mean: float) -> float:
         """The eta that best fits labels with this mean."""
         return mean
@@ -64,6 +67,10 @@ class Model(ABC):
     def bend_length(self, residual_spread: float) -> float:
         """The move in eta over which the curvature of the expected loss changes markedly."""
         return 1.0
+
+    def third_derivative_ratio(self, curvature: float) -> float:
+        """Its usual size over the second's, at this mean curvature, with eta in units of `bend_length`."""
+        return 0.0 if self.quadratic else 1.0
 
     def parameters(self, terms: list[str]) -> list[str]:
         """The names of the coefficients, one for each column of the design matrix."""

@@ -5,6 +5,7 @@ It takes k functions at once. Each stops by itself, so its answer does not depen
 """
 
 from abc import ABC, abstractmethod
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
@@ -13,7 +14,7 @@ import numpy as np
 from fedshot.arrays import Bools, Floats, Ints, dot
 from fedshot.models.quadratic import NEGLIGIBLE, Quadratic
 
-MOST_STEPS, MOST_HALVINGS = 100, 40
+MOST_STEPS, MOST_HALVINGS = 100, 60
 SUFFICIENT_DECREASE = 0.1  # Armijo's share of the decrease that the gradient predicts
 
 
@@ -110,7 +111,8 @@ def _newton_step(
     """What to subtract from each point, and whether the function curves upward there."""
     gradient, curvature = derivatives.gradient, derivatives.curvature
     if convex and region is None:
-        return np.linalg.solve(curvature, gradient[..., None])[..., 0], True
+        with suppress(np.linalg.LinAlgError):  # beside a huge curvature, rounding can lose the penalty
+            return np.linalg.solve(curvature, gradient[..., None])[..., 0], True
     if region is not None:  # an axis on which the point presses against a wall takes no part
         pressed = (points <= region.low) & (gradient > 0) | (points >= region.high) & (gradient < 0)
         curvature = curvature * ~(pressed[:, :, None] | pressed[:, None, :])

@@ -46,6 +46,14 @@ def spectrum(curvature: Floats, floor: float = 0.0) -> tuple[Floats, Floats, Boo
     return eigenvalues, eigenvectors, eigenvalues > max(floor, NEGLIGIBLE * eigenvalues[-1], 0)
 
 
+def relative_spectrum(matrix: Floats, curvature: Floats, floor: float = 0.0) -> tuple[Floats, Floats]:
+    """Rising ratios of the matrix to the curvature, and as columns their directions, of curvature 1."""
+    eigenvalues, eigenvectors, clear = spectrum(curvature, floor)
+    whitening = eigenvectors[:, clear] / np.sqrt(eigenvalues[clear])
+    ratios, rotation = np.linalg.eigh(whitening.T @ matrix @ whitening)
+    return ratios, whitening @ rotation
+
+
 def invert(curvature: Floats, floor: float = 0.0) -> Floats:
     """The inverse on directions whose curvature is above the floor. The data say nothing of the others."""
     eigenvalues, eigenvectors, clear = spectrum(curvature, floor)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from enum import IntEnum
 from functools import cached_property
 
 import numpy as np
@@ -11,12 +12,21 @@ from fedshot.arrays import Floats, Ints
 BATCH_ROWS = 1 << 15  # unless one worker has more; a method may need hundreds of numbers for each row
 
 
+class Abstention(IntEnum):
+    """Why a worker cannot answer. One that can has 0."""
+
+    OUTSIDE = 1  # it holds a value outside the study's ranges or levels
+    NO_ROWS = 2  # all of its rows have a missing value
+
+
 @dataclass(frozen=True)
 class Batch:
     """Workers with the same number of rows."""
 
     x: Floats  # (k, n, d)
     columns: dict[str, Floats]  # (k, n) each, by role: "response", and perhaps "offset"
+    dropped: Ints | None = None  # (k,) rows that each left out for missing values; None is zero
+    abstentions: Ints | None = None  # (k,) each one's `Abstention`; None is zero
 
     def rows(self) -> "Rows":
         workers, rows, d = self.x.shape
@@ -31,6 +41,8 @@ class Rows:
     x: Floats  # (rows, d)
     columns: dict[str, Floats]  # (rows,) each, by role
     counts: Ints  # (k,) rows of each worker, at least 1
+    dropped: Ints | None = None  # these two are as in a `Batch`
+    abstentions: Ints | None = None
 
     @cached_property
     def starts(self) -> Ints:
@@ -39,17 +51,17 @@ class Rows:
 
     def pooled(self) -> Batch:
         """All rows, as if one worker held them."""
-        return self._batch(np.s_[None, :])
+        return Batch(self.x[None], self._columns(np.s_[None, :]))
 
     def span(self, first: int, stop: int) -> "Rows":
         """The workers from `first` up to `stop`, without a copy."""
         counts = self.counts[first:stop]
-        return self._rows(slice(self.starts[first], self.starts[first] + counts.sum()), counts)
+        return self._rows(slice(self.starts[first], self.starts[first] + counts.sum()), slice(first, stop))
 
     def select(self, workers: Ints) -> "Rows":
         counts = self.counts[workers]
         shifts = self.starts[workers] - (np.cumsum(counts) - counts)
-        return self._rows(np.repeat(shifts, counts) + np.arange(counts.sum()), counts)
+        return self._rows(np.repeat(shifts, counts) + np.arange(counts.sum()), workers)
 
     def batches(self, workers: Ints, most_workers: int) -> Iterator[tuple[Ints, Batch]]:
         """Each of these workers once, as (places in `workers`, batch).
@@ -63,21 +75,25 @@ class Rows:
             size = batch_size(n, most_workers)
             for first in range(0, len(alike), size):
                 places = alike[first : first + size]
-                starts = self.starts[workers[places]]
+                own = workers[places]
+                starts, facts = self.starts[own], (_of(self.dropped, own), _of(self.abstentions, own))
                 if len(places) == 1:  # no copy of a large site
-                    yield places, self._batch(np.s_[None, starts[0] : starts[0] + n])
+                    span = np.s_[None, starts[0] : starts[0] + n]
+                    yield places, Batch(self.x[span], self._columns(span), *facts)
                 else:
                     index = starts[:, None] + np.arange(n)
-                    yield places, Batch(self.x.take(index, axis=0), self._columns(index))
+                    yield places, Batch(self.x.take(index, axis=0), self._columns(index), *facts)
 
-    def _rows(self, index: Ints | slice, counts: Ints) -> "Rows":
-        return Rows(self.x[index], self._columns(index), counts)
-
-    def _batch(self, index: tuple[None, slice]) -> Batch:
-        return Batch(self.x[index], self._columns(index))
+    def _rows(self, index: Ints | slice, workers: Ints | slice) -> "Rows":
+        dropped, abstentions = _of(self.dropped, workers), _of(self.abstentions, workers)
+        return Rows(self.x[index], self._columns(index), self.counts[workers], dropped, abstentions)
 
     def _columns(self, index: Ints | slice | tuple[None, slice]) -> dict[str, Floats]:
         return {role: values[index] for role, values in self.columns.items()}
+
+
+def _of(values: Ints | None, workers: Ints | slice) -> Ints | None:
+    return None if values is None else values[workers]
 
 
 def batch_size(rows_each: int, most_workers: int) -> int:

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 # Limits on the standard deviation of eta. Over a wider span no quadratic is near the loss, and over a
 # narrower one the difference of two slopes is rounding error.
-WIDEST_SPREAD, NARROWEST_SPREAD = 1.5, 1e-4
+WIDEST_SPREAD, NARROWEST_SPREAD = 1.5, 1e-6
 # The posterior mode only places the two points, so its search stops at a step this short.
 MODE_TOLERANCE, MOST_STEPS = 0.2, 100
 

@@ -57,7 +57,7 @@ def rehearse(
         total = Tally.empty()
         for tally in pool.run(partial(task, *span) for span in spans(0, len(population), size)):
             total += tally
-            advance(tally.workers)
+            advance(tally.signals)
         return total
 
     return run_waves(estimator, collect)
@@ -66,7 +66,9 @@ def rehearse(
 def run_waves(estimator: Estimator, collect: Callable[[Estimator, float], Tally]) -> list[Wave]:
     """`collect` tallies the workers whom a plan admits, given the share that earlier plans admitted."""
     waves = [Wave(estimator, collect(estimator, 0.0))]
-    while estimator.plan.admit < 1 and schedule.is_due(estimator, [w.workers for w in waves], quiet=math.inf):
+    while estimator.plan.admit < 1 and schedule.is_due(
+        estimator, [w.tally.signals for w in waves], quiet=math.inf
+    ):
         earlier_admit, estimator = estimator.plan.admit, schedule.next_estimator(waves)
         waves.append(Wave(estimator, collect(estimator, earlier_admit)))
     return waves

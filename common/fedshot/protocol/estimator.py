@@ -2,12 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from importlib import import_module
 from typing import Any
 
 import msgspec
 
+from fedshot.arrays import Payloads
 from fedshot.errors import InputError
+from fedshot.models.rows import Abstention
 from fedshot.protocol.bits import Layout
 from fedshot.protocol.plan import Plan
 from fedshot.protocol.statistic import Statistic
@@ -29,7 +32,6 @@ class Method:
     suits: Callable[[Plan], bool] = always  # of those rows, a study gets the first that suits it
     statistic: str  # its file in methods/ and its class; imported on first use, since a worker needs only one
     in_waves: bool = False  # whether `fedshot.protocol.schedule` moves its centre from plan to plan
-    if_biased: str = 'use method "waves"'  # the advice for when its approximation does not hold
 
     def statistic_class(self) -> type[Statistic]:
         module, name = self.statistic.rsplit(".", 1)
@@ -69,6 +71,12 @@ class Estimator:
     @property
     def layout(self) -> Layout:
         return self.uplink.layout
+
+    @cached_property
+    def abstentions(self) -> dict[Abstention, Payloads]:
+        """The (bytes,) payload for each reason not to answer. There are none if no codes are spare."""
+        codes = self.uplink.spare_codes()
+        return {} if codes is None else dict(zip(Abstention, self.layout.pack(codes), strict=True))
 
     def for_plan(self, plan: Plan) -> "Estimator":
         """The same parts under a later plan, exactly as a worker will read it."""

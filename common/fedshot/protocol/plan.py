@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import msgspec
 import numpy as np
-from msgspec import Meta, Struct, field
+from msgspec import UNSET, Meta, Struct, UnsetType, field
 
 from fedshot import limits
 from fedshot.arrays import Bools, Floats, Words
@@ -42,6 +42,8 @@ class Plan(Struct, frozen=True, kw_only=True, dict=True, forbid_unknown_fields=T
     settings: dict[str, Any] = {}  # the constants of the statistic, the uplink and the schedule
     wave: Annotated[int, Meta(ge=0, lt=limits.MAX_PLANS)] = 0
     admit: Annotated[float, Meta(gt=0, le=1)] = 1.0  # workers whose turn is below this may answer
+    # Left out of the first round's plans, which workers that know nothing of rounds can then read.
+    stated_round: Annotated[int, Meta(ge=2, le=10**9)] | UnsetType = field(default=UNSET, name="round")
 
     def __post_init__(self) -> None:
         d = len(self.formula.terms)
@@ -85,6 +87,10 @@ class Plan(Struct, frozen=True, kw_only=True, dict=True, forbid_unknown_fields=T
     def d(self) -> int:
         """The number of coefficients."""
         return len(self.origin)
+
+    @property
+    def round(self) -> int:
+        return 1 if self.stated_round is UNSET else self.stated_round
 
     @property
     def has_waves(self) -> bool:

@@ -7,10 +7,10 @@ import numpy as np
 
 from fedshot.arrays import Floats, Ids, Ints, Words
 from fedshot.errors import InputError
-from fedshot.models.rows import Rows
+from fedshot.models.rows import Abstention, Rows
 from fedshot.protocol.digests import worker_digests
+from fedshot.protocol.outside import OutsideRows
 from fedshot.protocol.plan import Plan
-from fedshot.study.declared import marginal
 from fedshot.study.terms import Factor
 from fedshot.table import Source, read_table
 from fedshot.table.usable import UsableRows
@@ -42,32 +42,46 @@ def read_rows(
     formula, response = plan.formula, plan.formula.response
     grouping = [] if one_worker or worker_column is None else [worker_column]
     usable = read_factors(source, plan, formula.factors, grouping)
+    if one_worker and usable.dropped and not len(usable) and not plan.study.has_sites:
+        return _without_rows(plan, usable)
     usable.require_rows()
 
     order: Ints | slice = slice(None)
+    dropped = None
     if one_worker:
-        ids, counts = np.array([b""]), np.array([len(usable)])
+        ids, counts, dropped = np.array([b""]), np.array([len(usable)]), np.array([usable.dropped])
     elif worker_column is None:
         ids, counts = _row_numbers(usable.index + 1), np.ones(len(usable), np.int64)
     else:
         workers, ids = usable.workers(worker_column)
         order = np.argsort(workers.astype(np.min_scalar_type(len(ids))), kind="stable")
         counts = np.bincount(workers)
+        dropped = usable.dropped_by_worker(worker_column, workers) if usable.dropped else None
 
-    values = _evaluate(usable, plan, (factor for factor in formula.factors if factor != response))
+    outside = OutsideRows(usable, plan)
+    values = _evaluate(usable, plan, (factor for factor in formula.factors if factor != response), outside)
     if response.level is None:
         values[response] = usable.response(response.column, response.transform, plan.model)
     else:
-        values |= _evaluate(usable, plan, [response])
+        values |= _evaluate(usable, plan, [response], outside)
     for factor, own in values.items():
-        _check_range(usable, plan, factor, own)
+        if factor.level is None:
+            outside.check_range(factor, own)
+    abstentions = outside.abstentions(order, np.cumsum(counts) - counts)
 
     values = {factor: own[order] for factor, own in values.items()}
     # A column may still be the memory of the caller's table, which may change while the rows are kept.
     columns: dict[str, Floats] = {
         role: np.array(values[factor], np.float64) for role, factor in formula.roles.items()
     }
-    rows = Rows(_matrix(plan, values, len(usable)), columns, counts)
+    rows = Rows(_matrix(plan, values, len(usable)), columns, counts, dropped, abstentions)
+    if abstentions is not None:
+        rows.x[outside.without_level[order]] = 0  # such a row adds nothing to any gradient
+        count = np.count_nonzero(abstentions)
+        fate = "any signal is clipped to fit" if plan.study.epsilon else "such a worker abstains if it can"
+        usable.assumptions.append(
+            f"{count:,} worker(s) lie outside the study, and {fate}: {outside.first_fault}"
+        )
     digests = None
     if with_digests:
         # Of the values as read: the last bit of a logarithm differs from one processor to the next.
@@ -76,7 +90,17 @@ def read_rows(
             for factor in formula.factors
         ]
         digests = worker_digests(as_read, rows.starts)
+        if plan.study.has_sites and dropped is not None:  # their signals count these too
+            digests += dropped.astype(np.uint64)
     return WorkerRows(rows, ids, usable.dropped, usable.note, digests)
+
+
+def _without_rows(plan: Plan, usable: UsableRows) -> WorkerRows:
+    """A worker that abstains. It has one row of zeros, which adds nothing to any gradient."""
+    columns: dict[str, Floats] = {role: np.zeros(1) for role in plan.formula.roles}
+    rows = Rows(np.zeros((1, plan.d)), columns, np.array([1]), abstentions=np.array([Abstention.NO_ROWS]))
+    note = f"{usable.note}; no row is left, so this worker's signal adds nothing to the fit"
+    return WorkerRows(rows, np.array([b""]), usable.dropped, note, digests=np.zeros(1, np.uint64))
 
 
 def linear_predictor(source: Source, plan: Plan, coefficients: Floats) -> Floats:
@@ -104,8 +128,10 @@ def _levels(plan: Plan, factor: Factor) -> tuple[str, ...]:
     return column.levels
 
 
-def _evaluate(usable: UsableRows, plan: Plan, factors: Iterable[Factor]) -> dict[Factor, np.ndarray]:
-    """Floats for a number, and booleans for a level."""
+def _evaluate(
+    usable: UsableRows, plan: Plan, factors: Iterable[Factor], outside: OutsideRows | None = None
+) -> dict[Factor, np.ndarray]:
+    """Floats for a number, and booleans for a level. An unknown level is an error, or goes to `outside`."""
     codes: dict[str, Ints] = {}
     values: dict[Factor, np.ndarray] = {}
     for factor in factors:
@@ -113,26 +139,17 @@ def _evaluate(usable: UsableRows, plan: Plan, factors: Iterable[Factor]) -> dict
             values[factor] = usable.numbers(factor.column, factor.transform)
             continue
         levels = _levels(plan, factor)
-        if factor.variable not in codes:
+        if factor.variable not in codes and outside is None:
             codes[factor.variable] = usable.level_codes(factor.column, levels)
+        elif factor.variable not in codes and outside is not None:
+            codes[factor.variable] = usable.level_places(factor.column, levels)
+            outside.check_levels(factor.column, levels, codes[factor.variable])
         values[factor] = codes[factor.variable] == levels.index(factor.level)
     return values
 
 
 def _is_exact(factor: Factor) -> bool:
     return factor.level is not None or factor.transform == "identity"
-
-
-def _check_range(usable: UsableRows, plan: Plan, factor: Factor, values: Floats) -> None:
-    if factor.level is not None:
-        return
-    low, high = marginal(plan.study, factor)[:2]
-    if values.min() < low or values.max() > high:
-        row = np.argmax((values < low) | (values > high))
-        problem = (
-            f"{factor.variable} is {values[row]:.12g}, outside the study's range of {low:.12g} to {high:.12g}"
-        )
-        raise usable.error(factor.column, row, problem)
 
 
 def _matrix(plan: Plan, values: dict[Factor, np.ndarray], rows: int) -> Floats:

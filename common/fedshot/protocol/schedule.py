@@ -83,11 +83,18 @@ def is_due(estimator: Estimator, counts: Sequence[int], quiet: float) -> bool:
 
 def next_estimator(waves: Sequence[Wave]) -> Estimator:
     """The next plan admits more workers. It has a new centre only if enough new signals lie behind it."""
-    latest, total = waves[-1].estimator, sum(wave.workers for wave in waves)
+    latest, total = waves[-1].estimator, sum(wave.tally.signals for wave in waves)
     plan, settings = latest.plan, latest.plan.settings
     if total - latest.informed >= smallest_wave(plan.study):
-        recentred = latest.statistic.recentre([wave for wave in waves if wave.workers])
-        settings = settings | msgspec.to_builtins(recentred) | {"informed": total}
+        settings = settings | {"informed": total}
+        # Abstentions end a wave like any signals, but cannot hide the answers among them.
+        at_this_centre = sum(
+            wave.workers for wave in waves if wave.plan.settings["centre"] == settings["centre"]
+        )
+        if at_this_centre >= smallest_wave(plan.study):
+            settings |= msgspec.to_builtins(
+                latest.statistic.recentre([wave for wave in waves if wave.workers])
+            )
     admit = _next_admit(plan.study, plan.admit)
     return latest.for_plan(plan.changed(wave=plan.wave + 1, admit=admit, settings=settings))
 

@@ -45,6 +45,10 @@ class Clipping:
     std_error: float = 0.0  # of that share, if it is only estimated
     expected: bool = False  # the range was made narrow on purpose, so honest workers can pass it
 
+    @property
+    def certain_share(self) -> float:
+        return self.share - 3 * self.std_error
+
 
 @dataclass(frozen=True, kw_only=True)
 class Solution:
@@ -54,18 +58,22 @@ class Solution:
     converged: bool = True
     confined: bool = False  # to the search box
 
-    rows: float
+    rows: float  # as the signals weigh them
+    counted_rows: int | None = None  # where the signals count them
+    dropped_rows: int | None = None  # for missing values, where the signals count those
     curvature: Floats  # (d, d) at the point
     curvature_floor: float = 0.0  # an eigenvalue up to this may be noise alone
+    curvature_as_measured: Floats | None = None  # (d, d) at the workers' own centres, if that is another
     scores: GroupScores | RowScores | None  # None if the signals determine no curvature at all
 
     # (d, d) the covariance that the method adds to the gradient, or None if that is not known.
     added_noise: Floats | None
     # (d, d) the mean square of an error in the point that was measured, and that the scores do not show.
     extra_covariance: Floats | float = 0.0
-    # How far approximations may have left the point from the pooled fit, in standard errors. It is a guess.
-    approximation_error: float = 0.0
-    rough_errors: bool = False  # the curvature or the scores were measured away from the point
+    # (d, d) the square of a bound on the error in the gradient, from standing in for the workers' losses.
+    approximation: Floats | float = 0.0
+    # (d, d) how far the curvature may be overstated, because it was measured away from the point.
+    curvature_error: Floats | float = 0.0
     clipping: Clipping = Clipping()
 
     caveats: Sequence[Finding] = ()  # where an assumption of the method itself has failed

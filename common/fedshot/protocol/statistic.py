@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 from msgspec import Struct
 
-from fedshot.arrays import Ints
+from fedshot.arrays import Floats, Ints
 from fedshot.models.objective import Objective
 from fedshot.protocol.blocks import Block, Magnitude, Measurements
 from fedshot.protocol.noise import Noise
@@ -22,6 +22,15 @@ if TYPE_CHECKING:
 class Choices(NamedTuple):
     settings: Struct  # the statistic's own constants, which the plan will carry
     magnitudes: dict[str, Magnitude]  # by the name of each Vector and Gram
+
+
+class Start(NamedTuple):
+    """A centre for later workers, in φ, from what earlier ones sent."""
+
+    point: Floats
+    curvature: Floats  # (d, d) of one row
+    dispersion: float  # of one row, as the scatter of the workers shows it
+    move: float  # roughly how far the point may still be from the answer, in eta
 
 
 class Statistic(ABC):
@@ -47,6 +56,11 @@ class Statistic(ABC):
     @abstractmethod
     def choose(cls, draft: Plan, uplink: type[Uplink]) -> Choices:
         """[analyst] The constants of the first plan. The uplink can say what fits the budget."""
+
+    @classmethod
+    def choose_at(cls, draft: Plan, uplink: type[Uplink], start: Start) -> Choices:
+        """[analyst] The same for a later round, if the statistic has a centre."""
+        raise NotImplementedError(f"{cls.__name__} has no centre to move")
 
     @abstractmethod
     def measure(self, objective: Objective, public: Noise) -> Measurements:

@@ -3,7 +3,9 @@
 `keys` are the hashes of the workers' ids. Both parties derive a worker's public noise from its key.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from enum import IntEnum
 
 import numpy as np
@@ -32,11 +34,20 @@ class Fault(IntEnum):
 def encode_batch(estimator: Estimator, batch: Batch, keys: Words, secret: Secret) -> Payloads:
     """[worker] Rows to payloads, for workers with equal numbers of rows."""
     public = estimator.plan.noise(keys)
+    reasons = batch.abstentions if estimator.abstentions else None
+    if reasons is not None:  # their rows are not needed, and could be large enough to overflow
+        batch = replace(batch, x=batch.x * (reasons == 0)[:, None, None])
     objective = estimator.plan.objective(batch)
     blocks = estimator.statistic.measure(objective, public)
-    codes = estimator.uplink.encode(blocks, public)
+    # Any statistic may have this block. The objective does not know it.
+    dropped = np.zeros(len(keys), np.int64) if batch.dropped is None else batch.dropped
+    codes = estimator.uplink.encode({"dropped": dropped, **blocks}, public)
     codes = estimator.uplink.protect(codes, secret)
-    return estimator.layout.pack(codes)
+    payloads = estimator.layout.pack(codes)
+    if reasons is not None:
+        for reason, abstention in estimator.abstentions.items():
+            payloads[reasons == reason] = abstention
+    return payloads
 
 
 def find_faults(estimator: Estimator, payloads: Payloads) -> Ints:
@@ -52,6 +63,11 @@ def find_faults(estimator: Estimator, payloads: Payloads) -> Ints:
 def tally_payloads(estimator: Estimator, payloads: Payloads, keys: Words) -> Tally:
     """[aggregator] Payloads to exact sums. `fedshot.results.decoding` goes on from these to the result."""
     tally = Tally.empty()
+    for reason, abstention in estimator.abstentions.items():
+        alike = np.flatnonzero(payloads[:, 0] == abstention[0])  # one byte is a quick first test
+        if len(found := alike[(payloads[alike] == abstention).all(axis=1)]):
+            payloads, keys = np.delete(payloads, found, axis=0), np.delete(keys, found)
+            tally += replace(Tally.empty(), abstentions=Counter({reason: len(found)}))
     for first, stop in spans(0, len(payloads), workers_at_once(estimator, TALLIED_AT_ONCE)):
         codes = estimator.layout.unpack(payloads[first:stop])
         tally += estimator.statistic.tally(estimator.uplink, codes, estimator.plan.noise(keys[first:stop]))

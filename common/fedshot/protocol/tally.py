@@ -5,8 +5,9 @@ same to the last bit on any number of processes.
 """
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -80,6 +81,11 @@ class Tally:
     workers: int
     keys: Ints  # (rows,) cell·MAX_GROUPS + group, rising
     tables: Mapping[str, FixedPoint]
+    abstentions: Counter[int] = field(default_factory=Counter)  # by reason; they are not among `workers`
+
+    @property
+    def signals(self) -> int:
+        return self.workers + self.abstentions.total()
 
     @classmethod
     def empty(cls) -> "Tally":
@@ -98,9 +104,14 @@ class Tally:
 
     @classmethod
     def merge(cls, tallies: Iterable["Tally"]) -> "Tally":
-        parts = [tally for tally in tallies if tally.workers]
+        tallies = [tally for tally in tallies if tally.signals]
+        if len(tallies) == 1:
+            return tallies[0]
+        parts, abstentions = [own for own in tallies if own.workers], Counter[int]()
+        for own in tallies:
+            abstentions += own.abstentions
         if len(parts) < 2:
-            return parts[0] if parts else cls.empty()
+            return replace(parts[0] if parts else cls.empty(), abstentions=abstentions)
         # A stable sort merges rising runs in linear time; np.unique takes thirty times as long.
         keys = np.concatenate([part.keys for part in parts])
         order = np.argsort(keys, kind="stable")
@@ -111,7 +122,7 @@ class Tally:
         rows = np.split(places, np.cumsum([len(part.keys) for part in parts[:-1]]))
         keys = keys[is_first]
         tables = {name: _merged([p.tables[name] for p in parts], rows, len(keys)) for name in parts[0].tables}
-        return cls(sum(part.workers for part in parts), keys, tables)
+        return cls(sum(part.workers for part in parts), keys, tables, abstentions)
 
     def __add__(self, other: "Tally") -> "Tally":
         return Tally.merge([self, other])

@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from fedshot.arrays import Floats
+from fedshot.arrays import Bools, Floats
 from fedshot.models.objective import Objective
 from fedshot.protocol.plan import Plan
+from fedshot.study import Study
 from fedshot.study.declared import Marginal, marginal, second_moments, stand_in_rows, term_means, term_ranges
 
 STAND_IN_WORKERS = 4096  # enough to know a typical size to 2%
@@ -43,6 +44,13 @@ def typical_curvature(plan: Plan) -> float:
     return max(plan.model.typical_curvature(mean), FAINTEST_CURVATURE)
 
 
+def typical_offset(plan: Plan) -> float:
+    """A typical row's eta at φ = 0."""
+    study, formula = plan.study, plan.formula
+    offset = marginal(study, formula.offset).mean if formula.offset else 0.0
+    return float(term_means(study, formula) @ plan.coordinates.origin + offset) / plan.unit
+
+
 def intercept_direction(plan: Plan) -> Floats:
     """The move in φ that adds 1 to every row's eta, or comes nearest to that without an intercept."""
     basis, spreads = plan.coordinates.basis, z_spreads(plan)
@@ -56,13 +64,26 @@ def intercept_direction(plan: Plan) -> Floats:
     return np.asarray(1 / (spreads * plan.d**0.5))
 
 
-def term_steps(plan: Plan) -> Floats:
-    """How far each term differs between typical rows: 1 for a level, a spread for a number, 0 if constant."""
-    steps = np.logical_not(plan.formula.is_intercept) * 1.0
-    for place, term in enumerate(plan.formula.terms):
-        for factor in term.factors:
-            steps[place] *= marginal(plan.study, factor).spread if factor.level is None else 1
-    return steps
+def vague_columns(study: Study) -> list[str]:
+    """Those of which the study gives only the range. One from 0 to 1 leaves little unsaid."""
+    numeric = {name: column for name, column in study.columns.items() if column.range not in (None, (0, 1))}
+    return [name for name, column in numeric.items() if None in (column.centre, column.spread)]
+
+
+def has_vague_column(plan: Plan) -> Bools:
+    """(d,) the terms that have one."""
+    vague = vague_columns(plan.study)
+    return np.array([any(factor.variable in vague for factor in term.factors) for term in plan.formula.terms])
+
+
+def lopsidedness(plan: Plan) -> float:
+    """How many spreads further a covariate's range reaches on one side of its centre than on the other.
+
+    It is below 1 for a sample from a symmetric distribution, and above 5 for a long tail.
+    """
+    marginals = [marginal(plan.study, factor) for factor in plan.formula.predictors if factor.level is None]
+    numeric = [own for own in marginals if own.spread and (own.low, own.high) != (0, 1)]
+    return max((abs(own.high + own.low - 2 * own.mean) / own.spread for own in numeric), default=0.0)
 
 
 def stand_ins(plan: Plan, workers: int = STAND_IN_WORKERS, rows: int = 1) -> Objective:

@@ -17,8 +17,8 @@ from fedshot.protocol.tally import MAX_GROUPS, Tally
 from fedshot.study import Study
 
 # Standard errors from g groups are good to 1/√(2g): 2% with the most, and 9% with the fewest. Between the
-# two, a tally is held to this many numbers.
-FEWEST_GROUPS, TALLY_SIZE = 64, 1 << 20
+# two, a tally is held to so many numbers, or to more if the study has only one plan.
+FEWEST_GROUPS, TALLY_SIZE, LONE_TALLY_SIZE = 64, 1 << 20, 1 << 22
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,6 +71,13 @@ class Uplink(ABC):
         """[worker] Hide the finished codes, with noise that only the worker knows."""
         return codes
 
+    def spare_codes(self) -> Ints | None:
+        """(2, fields) two signals that no answer gives, with which a worker can abstain.
+
+        None if there are no such. The signal is then bounded whatever the rows, and every worker answers.
+        """
+        return None
+
     def impossible(self, codes: Ints) -> Bools:
         """[aggregator] Which signals no worker would send."""
         return self.layout.impossible(codes)
@@ -93,9 +100,12 @@ class Uplink(ABC):
 
     def groups(self, public: Noise) -> Ints:
         """[aggregator] Each worker's group."""
-        return public.groups(
-            int(np.clip(TALLY_SIZE // sum(map(_size, self.blocks)), FEWEST_GROUPS, MAX_GROUPS))
-        )
+        size = TALLY_SIZE if self.plan.has_waves else LONE_TALLY_SIZE
+        affordable = size // sum(map(_size, self.blocks))
+        # Only groups that hold a worker take room. Few workers are best kept apart.
+        if (self.plan.study.workers or MAX_GROUPS) < MAX_GROUPS:
+            affordable = MAX_GROUPS
+        return public.groups(int(np.clip(affordable, FEWEST_GROUPS, MAX_GROUPS)))
 
 
 def _size(block: Block) -> int:

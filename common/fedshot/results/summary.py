@@ -52,16 +52,29 @@ def facts(result: Result, note: str = "") -> dict[str, str]:
     bits, z = result.max_payload_bits or result.bits, distance(result)
     lines = {
         "Method": f"{result.method}: {result.reason}" if result.reason else result.method,
-        "Workers": f"{result.workers:,}; {note}" if note else f"{result.workers:,}",
+        "Round": str(result.round),
+        "Workers": _who(result, note),
         "Payload": f"{bits:,} bits ({payload_bytes(bits):,} byte{'s' * (bits > 8)}) a worker, "
         f"of a budget of {result.bits:,}",
         "On the wire": f"{message_bytes(bits):,} bytes a message with an {len(TYPICAL_ID)}-byte id, "
         "and some hundreds more for a gRPC connection",
         "Privacy": result.privacy,
     }
+    if result.widening is not None:
+        lines["Intervals"] = f"up to {result.widening:.2f} times as wide as with all rows in one place"
     if z is not None:
         lines["Pooled fit"] = f"z = {z:.2f}, the root mean square distance from it in its standard errors"
     return lines
+
+
+def _who(result: Result, note: str) -> str:
+    """A rehearsal's note says more of the dropped rows than the signals do."""
+    parts = [f"{result.workers:,}" + (f", with {result.rows:,} rows" if result.rows else "")]
+    if result.abstained:
+        parts.append(f"{result.abstained:,} more abstained")
+    if note or result.dropped:
+        parts.append(note or f"they dropped {result.dropped:,} more rows for missing values")
+    return "; ".join(parts)
 
 
 def coefficients(result: Result) -> Grid:

@@ -16,6 +16,7 @@ from fedshot.protocol.driver import TablePopulation, rehearse
 from fedshot.protocol.noise import worker_keys
 from fedshot.protocol.plan import Plan
 from fedshot.protocol.reading import WorkerRows
+from fedshot.protocol.solution import Finding
 from fedshot.results.decoding import decode_result
 from fedshot.results.result import Result
 from fedshot.results.summary import distance
@@ -38,12 +39,19 @@ class Trial(Struct, frozen=True):
 
 def rehearse_table(plan: Plan, rows: Rows, ids: Ids, advance: Advance = ignore_progress) -> Result:
     workers = TablePopulation(rows, worker_keys(ids))
-    return decode_result(rehearse(build_estimator(plan), workers, advance=advance))
+    result = decode_result(rehearse(build_estimator(plan), workers, advance=advance))
+    answered = rows.counts[rows.abstentions == 0] if result.abstained else rows.counts
+    return replace(result, rows=int(answered.sum()))
 
 
 def with_pooled(result: Result, plan: Plan, rows: Rows) -> Result:
     """The result beside the fit on all rows in one place."""
-    pooled, errors = map(plan.named, pooled_fit(plan, rows))
+    # From the middle of wide ranges, a loss such as Huber's has no curvature to follow.
+    start = np.array(list(result.estimate.values())) if result.reliable else None
+    if (found := pooled_fit(plan, rows, start)) is None:
+        message = "the pooled fit does not converge either, so there is nothing to compare with"
+        return replace(result, findings=[*result.findings, Finding("no-pooled-fit", message, fatal=False)])
+    pooled, errors = map(plan.named, found)
     return replace(result, pooled=pooled, pooled_std_error=errors)
 
 
@@ -54,12 +62,13 @@ def sweep_table(
     largest = max(size for size, _ in grid)
     if largest > len(table.ids):
         raise InputError(f"a fleet of {largest:,} is more than the table's {len(table.ids):,} workers")
-    _, whole_errors = pooled_fit(plan, table.rows)
+    _, whole_errors = pooled_fit(plan, table.rows) or (None, np.zeros(plan.d))
     trials, seeds = [], range(plan.study.seed, plan.study.seed + repeats)
     for size, bits in grid:
         try:
             plans = [
-                first_plan(replace(plan.study, workers=size, bits=bits, seed=s), plan.formula) for s in seeds
+                first_plan(replace(plan.study, workers=size, sites=None, bits=bits, seed=s), plan.formula)
+                for s in seeds
             ]
         except InputError as refusal:
             trials.append(Trial(size, bits, refused=str(refusal)))

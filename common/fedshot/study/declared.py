@@ -3,9 +3,11 @@
 A study says nothing that relates two columns, so here they are taken as independent of each other.
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
+from numpy.polynomial.hermite_e import hermegauss
 
 from fedshot.arrays import Floats
 from fedshot.errors import InputError
@@ -13,6 +15,11 @@ from fedshot.models import find_family
 from fedshot.models.rows import Batch
 from fedshot.study.keys import Study
 from fedshot.study.terms import ExpandedFormula, Factor
+from fedshot.table.transforms import POWERS, TRANSFORMS
+
+# A Gauss-Hermite rule, which has a normal distribution's moments up to the ninth.
+NORMAL_POINTS, _weights = hermegauss(5)
+NORMAL_SHARES = _weights / _weights.sum()
 
 
 class Marginal(NamedTuple):
@@ -47,25 +54,47 @@ def level_shares(study: Study, variable: str) -> dict[str, float]:
 
 def term_means(study: Study, formula: ExpandedFormula) -> Floats:
     """E[x] of the design matrix."""
-    return np.array([np.prod([marginal(study, f).mean for f in term.factors]) for term in formula.terms])
+    means = np.ones(len(formula.terms))
+    for shares, values in _by_source(study, formula):
+        means *= shares @ values
+    return means
 
 
 def second_moments(study: Study, formula: ExpandedFormula) -> Floats:
-    """E[x·xᵀ] of the design matrix: for independent variables, the product of a matrix for each."""
+    """E[x·xᵀ] of the design matrix: for independent columns, the product of a matrix for each."""
     moments = np.ones((len(formula.terms),) * 2)
-    by_term = [{_source(factor): factor for factor in term.factors} for term in formula.terms]
-    for variable, is_numeric in dict.fromkeys(source for factors in by_term for source in factors):
-        # Each term's factor from this variable. A term that has none has the constant 1.
-        factors = [factors.get((variable, is_numeric)) for factors in by_term]
-        marginals = [marginal(study, factor) if factor else Marginal(1, 1, 1, 0) for factor in factors]
-        means = np.array([own.mean for own in marginals])
-        if is_numeric:
-            spreads = np.array([own.spread for own in marginals])
-            moments *= np.outer(means, means) + np.outer(spreads, spreads)
-        else:  # two indicators of one column are never 1 together, unless they are the same
-            compatible = [[not (one and other) or one == other for other in factors] for one in factors]
-            moments *= np.minimum.outer(means, means) * compatible
+    for shares, values in _by_source(study, formula):
+        moments *= (values.T * shares) @ values
     return moments
+
+
+def _by_source(study: Study, formula: ExpandedFormula) -> Iterator[tuple[Floats, Floats]]:
+    """For each independent variable, (points,) shares of the rows, and its (points, d) part in each term."""
+    by_source: dict[tuple[str, bool], list[tuple[int, Factor]]] = {}
+    for place, term in enumerate(formula.terms):
+        for factor in term.factors:
+            by_source.setdefault(_source(study, factor), []).append((place, factor))
+    for (variable, is_numeric), factors in by_source.items():
+        if is_numeric:
+            shares, own = NORMAL_SHARES, [_at(study, factor, NORMAL_POINTS) for _, factor in factors]
+        else:
+            by_level = level_shares(study, variable)
+            shares = np.array([*by_level.values()])
+            own = [np.array([*by_level]) == factor.level for _, factor in factors]
+        values = np.ones((len(shares), len(formula.terms)))
+        for (place, _), column in zip(factors, own, strict=True):
+            values[:, place] *= column
+        yield shares, values
+
+
+def _at(study: Study, factor: Factor, standard: Floats, within_range: bool = False) -> Floats:
+    """A numeric factor, where its source lies so many spreads from its centre."""
+    variable = _source(study, factor)[0]
+    own = marginal(study, Factor(variable, factor.column))
+    values = own.mean + own.spread * standard
+    if within_range:
+        values = np.clip(values, own.low, own.high)
+    return values if variable == factor.variable else TRANSFORMS[factor.transform](values)
 
 
 def term_ranges(study: Study, formula: ExpandedFormula) -> tuple[Floats, Floats]:
@@ -88,11 +117,12 @@ def stand_in_rows(study: Study, formula: ExpandedFormula, workers: int, rows: in
 
     def draw(factor: Factor) -> Floats:
         if factor.level is None:
-            own = marginal(study, factor)
-            values = np.clip(rng.normal(own.mean, own.spread, shape), own.low, own.high)
-            return drawn.setdefault(_source(factor), values)
+            standard = drawn.setdefault(_source(study, factor), rng.standard_normal(shape))
+            return _at(study, factor, standard, within_range=True)
         shares = level_shares(study, factor.variable)
-        codes = drawn.setdefault(_source(factor), rng.choice(len(shares), shape, p=[*shares.values()]) * 1.0)
+        codes = drawn.setdefault(
+            _source(study, factor), rng.choice(len(shares), shape, p=[*shares.values()]) * 1.0
+        )
         return np.asarray(codes == list(shares).index(factor.level), np.float64)
 
     x: Floats = np.ones((*shape, len(formula.terms)))
@@ -105,6 +135,12 @@ def stand_in_rows(study: Study, formula: ExpandedFormula, workers: int, rows: in
     return Batch(x, columns)
 
 
-def _source(factor: Factor) -> tuple[str, bool]:
-    """Its variable, and whether it takes that as a number. A formula can have both `month` and `C(month)`."""
-    return factor.variable, factor.level is None
+def _source(study: Study, factor: Factor) -> tuple[str, bool]:
+    """Its variable, and whether it takes that as a number. A formula can have both `month` and `C(month)`.
+
+    A power follows from its column. Taken as independent, a year and its square and cube could not be told
+    apart.
+    """
+    is_power = factor.transform in POWERS.values() and factor.column in study.columns
+    has_range = is_power and study.columns[factor.column].range is not None
+    return factor.column if has_range else factor.variable, factor.level is None

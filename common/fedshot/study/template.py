@@ -39,8 +39,8 @@ SECTIONS: dict[str, list[tuple[str, Any, str]]] = {
 ALWAYS_SET = ("family", "method", "seed")
 TRUSTED = "the aggregator is trusted, and a signal may reveal its worker's rows to it"
 COLUMNS = """\
-# The columns. A worker stops at a value outside a range or at a level that is not listed, so widen the ranges
-# and add levels if other tables may go beyond this one. Centre, spread and counts need only be rough."""
+# The columns. A worker cannot answer with a value outside a range or a list of levels, so widen those if
+# other tables may go beyond this one. Centre, spread and counts need only be rough."""
 
 
 def study_text(study: Study) -> str:

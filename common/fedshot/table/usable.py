@@ -116,15 +116,28 @@ class UsableRows:
         raise self.error(column, low, f"the response is {y[low]:g}, and must be {demand}")
 
     def level_codes(self, column: str, levels: Sequence[str]) -> Ints:
-        """Each row's place among the levels."""
-        labels = self.labels(column)
-        codes = np.array(level_places(levels, labels.texts), np.int64)[labels.codes]
+        """Each row's place among the levels, which must hold them all."""
+        codes = self.level_places(column, levels)
         if (codes < 0).any():
-            row = codes.argmin()
-            text = labels.texts[labels.codes[row]]
-            hint = "; if it stands for a missing value, make it a null" if text in MISSING else ""
-            raise self.error(column, row, f"{unknown('level', text[:60], levels)}{hint}")
+            raise self.unknown_level(column, levels, codes)
         return codes
+
+    def level_places(self, column: str, levels: Sequence[str]) -> Ints:
+        """The same, with -1 for a level that is not listed."""
+        labels = self.labels(column)
+        return np.array(level_places(levels, labels.texts), np.int64)[labels.codes]
+
+    def unknown_level(self, column: str, levels: Sequence[str], places: Ints) -> InputError:
+        labels, row = self.labels(column), places.argmin()
+        text = labels.texts[labels.codes[row]]
+        hint = "; if it stands for a missing value, make it a null" if text in MISSING else ""
+        return self.error(column, row, f"{unknown('level', text[:60], levels)}{hint}")
+
+    def dropped_by_worker(self, column: str, workers: Ints) -> Ints:
+        """(workers,) given each usable row's worker. A row with no id is no one's."""
+        labels, codes = self._labels[column], np.empty(workers.max() + 1, np.int64)
+        codes[workers] = self.labels(column).codes
+        return np.asarray(labels.counts()[codes] - np.bincount(workers))
 
     def workers(self, column: str) -> tuple[Ints, Ids]:
         """Each row's worker, numbered in order of first appearance, and the workers' ids."""

@@ -11,7 +11,7 @@ from fedshot.protocol.blocks import Block, Integer, Measurements, RowSum, Vector
 from fedshot.protocol.noise import Noise
 from fedshot.protocol.plan import Plan
 from fedshot.protocol.sums import Sums
-from fedshot.protocol.tally import FixedPoint, Tally
+from fedshot.protocol.tally import SIGNIFICANT_BITS, FixedPoint, Tally
 from fedshot.uplinks.quantiser import WIDEST_ENTRY, Quantiser
 
 # A row sum travels as a mean over rows, in floating point with this exponent. The protocol fixes both.
@@ -128,3 +128,9 @@ class RowSumCarrier(VectorCarrier):
             squared_bounds: FixedPoint.wide(np.minimum(bounds**2, LARGEST_ROW_SUM)),
         }
         return Addends(tables, {})
+
+    def read(self, tally: Tally, sums: Sums) -> None:
+        super().read(tally, sums)
+        sums.variances[self.block.name] += (
+            sums.workers * 4.0**-SIGNIFICANT_BITS / 12
+        )  # the tally's own rounding

@@ -56,6 +56,16 @@ class Quantised(Uplink):
             codes[:, self._fields[name]] = carrier.encode(measured, public)
         return codes
 
+    def spare_codes(self) -> Ints | None:
+        """A clipped vector has an entry at an end of its range. These say "clipped", and have none."""
+        codes = np.zeros((2, len(self.layout.sizes)), np.int64)
+        for name, carrier in self.carriers.items():
+            if isinstance(carrier, VectorCarrier | FactorCarrier) and not carrier.quantiser.bounded:
+                clipped, middles = len(carrier.quantiser.bounds), np.array(carrier.sizes[1:]) // 2
+                codes[:, self._fields[name]] = [[clipped, *middles], [clipped, *middles - 1]]
+                return codes
+        return None
+
     def impossible(self, codes: Ints) -> Bools:
         impossible = super().impossible(codes)
         for block in self.blocks:

@@ -122,22 +122,26 @@ class GetPlanResponse(_message.Message):
     PLAN_FIELD_NUMBER: _builtins.int
     WAIT_SECONDS_FIELD_NUMBER: _builtins.int
     RUN_FIELD_NUMBER: _builtins.int
+    CLOSED_FIELD_NUMBER: _builtins.int
     plan: _builtins.bytes
     """JSON. Its fingerprint is the first 8 bytes of the SHA-256 of exactly these bytes, read big-endian."""
     wait_seconds: _builtins.float
     """No plan admits this worker yet. Ask again after this long."""
     run: _builtins.int
     """Drawn at random when the state was made. It tells two runs of one study apart."""
+    closed: _builtins.bool
+    """The study counts no more signals."""
     def __init__(
         self,
         *,
         plan: _builtins.bytes = ...,
         wait_seconds: _builtins.float = ...,
         run: _builtins.int = ...,
+        closed: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["plan", b"plan", "run", b"run", "wait_seconds", b"wait_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["closed", b"closed", "plan", b"plan", "run", b"run", "wait_seconds", b"wait_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -36,7 +36,7 @@ import numpy as np
 
 from fedshot.arrays import Ints
 from fedshot.methods.mre_c import constants
-from fedshot.methods.mre_c.caveats import caveats_of
+from fedshot.methods.mre_c.caveats import caveats_of, smoothing_error
 from fedshot.methods.mre_c.details import GradientField, details_of, gradient_field_of
 from fedshot.methods.mre_c.evidence import read_evidence, tally_sub_signals
 from fedshot.methods.mre_c.refine import refine
@@ -50,6 +50,7 @@ from fedshot.protocol.plan import Plan
 from fedshot.protocol.solution import Clipping, GroupScores, Solution
 from fedshot.protocol.statistic import Choices, Statistic
 from fedshot.protocol.tally import Tally
+from fedshot.protocol.typical import z_spreads
 from fedshot.protocol.uplink import Uplink
 
 __all__ = ["GradientField", "MreC"]
@@ -113,6 +114,7 @@ class MreC(Statistic):
         # With `refine = false` the answer stays on the grid, and its known distance from the zero is a bias.
         point = refined.point if plan.study.refine else on_grid
         bias = np.outer(refined.bias, refined.bias) + np.outer(point - refined.point, point - refined.point)
+        smoothing = rows * smoothing_error(plan, self.tree, refined)
         return replace(
             solution,
             point=point,
@@ -121,8 +123,8 @@ class MreC(Statistic):
             curvature_floor=refined.curvature_floor * rows,
             scores=GroupScores(refined.scores * rows),
             extra_covariance=bias,
-            # At a kink, the bias that is left is only guessed.
-            rough_errors=not plan.model.smooth or not plan.study.refine or refined.is_mostly_bias,
+            approximation=np.diag(smoothing**2),
+            curvature_error=np.diag(smoothing * z_spreads(plan)),
         )
 
     def gradient_field(self, tally: Tally) -> GradientField:

@@ -2,18 +2,24 @@
 
 import numpy as np
 
-from fedshot.arrays import Bools
+from fedshot.arrays import Bools, Floats
 from fedshot.methods.mre_c.evidence import Evidence
 from fedshot.methods.mre_c.refine import POOR_FIT, Refined
 from fedshot.methods.mre_c.tree import Tree
 from fedshot.protocol.plan import Plan
 from fedshot.protocol.solution import Finding
+from fedshot.protocol.typical import intercept_direction, lopsidedness, vague_columns, z_spreads
 
 # A worker is absent from the estimate if its cube does not reach it. Lower limits would flag the few stray
 # votes of any large fleet. tests/methods/test_mre_c.py has fleets on both sides.
 OVERHANG = 1.25  # how far a fit holds, in half edges from a cube's centre
 MOST_ABSENT = 0.1  # share of the workers
 LARGEST_PULL = 1.5  # standard errors by which the absent workers may pull on the estimate
+ILL_CONDITIONED = (
+    10.0  # the curvature's condition number, which is about 1 where the study describes its columns well
+)
+LONG_TAIL = 5.0  # the lopsidedness that doubles the error, since a tail's rows move furthest between leaves
+SMOOTHED = 0.4  # the share of a bound that the refinement leaves; benchmarks/verdict.py checks it
 
 
 def caveats_of(
@@ -30,9 +36,36 @@ def caveats_of(
     if refined.misfit > POOR_FIT:
         message = "the gradients vary more than the tree resolves; lower `radius` or raise `bits`"
         caveats.append(Finding("poor-fit", message))
+    weakest, strongest = np.linalg.eigvalsh(refined.curvature)[[0, -1]]
+    may_be_sharp = not plan.model.smooth or (
+        not plan.model.quadratic and strongest > ILL_CONDITIONED * weakest
+    )
+    if may_be_sharp and plan.study.box is None and vague_columns(plan.study):
+        message = (
+            "the rows may fill little of the study's ranges, and the tree is then too coarse where it matters"
+        )
+        caveats.append(Finding("poor-fit", message))
     if not plan.study.refine and np.abs(refined.point).max() >= 1:  # no grid point is on the edge itself
         caveats.append(Finding("edge-of-box", "the root is at the edge of the search box; raise `radius`"))
     return caveats
+
+
+def smoothing_error(plan: Plan, tree: Tree, refined: Refined) -> Floats:
+    """(d,) the error in the mean gradient along each axis, from knowing it only at the leaves.
+
+    The fitted polynomial follows a smooth slope between two leaves, except for terms that grow as the cube of
+    their distance h in eta. At a kink it misses the square too. Far apart, the error is in proportion to h.
+    """
+    spreads, intercept, model = z_spreads(plan), intercept_direction(plan), plan.model
+    # A fit that had to leave out its finer bumps resolves less than the leaves do.
+    leaves, bumps = 2 * tree.resolution / 2**tree.depth, len(refined.basis.bump_widths)
+    h = max(leaves, refined.basis.radius / 2 ** (bumps + 2)) * spreads.max()
+    row_curvature = abs(float(intercept @ refined.curvature @ intercept))
+    ratio, bends = model.third_derivative_ratio(row_curvature), h / model.bend_length(residual_spread=1)
+    strayed = ratio * h * min((ratio * bends) ** 2 if model.smooth else bends, 1)
+    return np.asarray(
+        SMOOTHED * (1 + min(lopsidedness(plan) / LONG_TAIL, 2)) * strayed * row_curvature * spreads
+    )
 
 
 def _wrong_cube(plan: Plan, tree: Tree, evidence: Evidence, winner: int, refined: Refined) -> list[Finding]:

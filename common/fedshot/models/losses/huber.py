@@ -16,9 +16,6 @@ class Huber(Loss):
     radius = 1.5
     smooth = False
     largest_curvature = 1.0
-    # The curvature is the share of residuals within the threshold. A move takes some out on one side and
-    # brings others in on the other, so most of the change cancels.
-    third_derivative_ratio = 1 / 6
 
     def value(self, eta: Floats, y: Floats) -> Floats:
         slope = self.slope(eta, y)
@@ -39,3 +36,9 @@ class Huber(Loss):
 
     def bend_length(self, residual_spread: float) -> float:
         return min(residual_spread, self.threshold)
+
+    def third_derivative_ratio(self, curvature: float) -> float:
+        """The curvature is the share of residuals within the threshold. A move takes some out on one side and
+        brings others in on the other, so most of the change cancels.
+        """
+        return 1 / 6

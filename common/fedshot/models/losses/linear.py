@@ -9,9 +9,8 @@ from fedshot.models.loss import Loss
 class Linear(Loss):
     scaled = True
     radius = 1.5  # a standardised coefficient passes 1 only where columns are correlated
-    quadratic = True
+    quadratic = canonical = True
     largest_curvature = 1.0
-    third_derivative_ratio = 0.0
 
     def value(self, eta: Floats, y: Floats) -> Floats:
         return (eta - y) ** 2 / 2

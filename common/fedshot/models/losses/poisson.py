@@ -12,6 +12,7 @@ RAREST = 1e-4  # a declared mean of 0 is taken to be this
 
 
 class Poisson(Loss):
+    canonical = True
     radius = 1.0
 
     def value(self, eta: Floats, y: Floats) -> Floats:

@@ -36,7 +36,7 @@ def execute(command, folder):
     return log.read_text()
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/tutorial.md", "docs/python-api.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/tutorial.md", "docs/rounds.md", "docs/python-api.md"])
 def test_the_code_on_a_page_runs(tmp_path, monkeypatch, page):
     """Its shell blocks are one script, and its Python blocks another, in a folder with flights.csv."""
     port = str(free_port())

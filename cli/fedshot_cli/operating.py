@@ -19,7 +19,7 @@ def status(
     watch: Annotated[bool, Option("--watch", help="Follow the study until it closes.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Show how many workers are counted, and whether the study is closed."""
+    """Show how many workers are counted, and whether the study is open, held or closed."""
     from fedshot_worker import Client
 
     with Client(connection.endpoint()) as client:
@@ -30,6 +30,11 @@ def status(
                 note(_describe(current))
     if as_json:
         print_json(current)
+    elif current.held:
+        note(
+            "The study takes no signals, but keeps those that it has. To open it again, serve it with a "
+            "later deadline or a larger close_after. `fedshot close` ends it for good."
+        )
 
 
 def withdraw(
@@ -88,7 +93,7 @@ def _show(status: "Status", as_json: bool) -> None:
 def _describe(status: "Status") -> str:
     expected = f" of {status.expected_workers:,}" if status.expected_workers else ""
     waves = f" under {len(status.waves)} plans" if len(status.waves) > 1 else ""
-    stage = "closed" if status.closed else "open"
+    stage = "held" if status.held else "closed" if status.closed else "open"
     missing = f"; missing: {', '.join(status.missing)}" if status.missing else ""
     return printable(
         f"{stage}: {status.workers:,}{expected} workers counted{waves} ({status.method}, {status.bits} bits)"

@@ -70,6 +70,7 @@ class Ledger:
         return pb.GetStatusResponse(
             workers=head.workers,
             closed=head.closed,
+            held=head.stage is Stage.HELD,
             expected_workers=plan.study.workers or 0,
             waves=head.counts,
             method=plan.method,

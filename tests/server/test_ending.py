@@ -23,7 +23,7 @@ from fedshot.protocol.noise import worker_keys
 from fedshot.v1 import fedshot_pb2 as pb
 from fedshot_server import read_result
 from fedshot_worker import Client, Fleet
-from harness import error_line, run_json, wait_for
+from harness import error_line, run, run_json, wait_for
 
 PAST, FUTURE = datetime(2020, 1, 1, tzinfo=UTC), datetime(2200, 1, 1, tzinfo=UTC)
 
@@ -56,6 +56,16 @@ def test_close_asks_for_force_and_leaves_the_study_open(aggregator):
     assert outcomes_of(address, part(signals, 2, 3)) == [pb.CLOSED]
     with Client(address) as client:
         assert client.close_study().workers == 2, "closing again needs no force"
+
+
+def test_the_status_tells_a_held_study_from_one_that_is_closed_for_good(aggregator):
+    served = aggregator(plan := exact_plan(close_after=2))
+    outcomes_of(served.address, make_signals(plan, 2))
+    assert served.wait_until_closed(30)
+    shown = run("status", "--server", served.address)
+    assert shown.stdout.startswith("held: 2 ")
+    assert "open it again" in shown.stderr
+    assert run("close", "--force", "--server", served.address).stdout.startswith("closed: 2 ")
 
 
 def test_a_count_that_ends_a_study_too_early_can_be_raised(aggregator, state, found_in_files):

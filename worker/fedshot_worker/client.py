@@ -38,6 +38,7 @@ FIRST_PAUSE, LONGEST_PAUSE = 0.05, 1.0  # seconds between attempts
 class Status(msgspec.Struct, frozen=True):
     workers: int  # counted so far
     closed: bool
+    held: bool  # closed, but it keeps its signals and can open again
     expected_workers: int | None
     waves: list[int]  # the workers counted under each plan
     method: str
@@ -49,6 +50,7 @@ class Status(msgspec.Struct, frozen=True):
         return cls(
             workers=status.workers,
             closed=status.closed,
+            held=status.held,
             expected_workers=status.expected_workers or None,
             waves=list(status.waves),
             method=status.method,

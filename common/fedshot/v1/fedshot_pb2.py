@@ -24,15 +24,15 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18\x66\x65\x64shot/v1/fedshot.proto\x12\nfedshot.v1\" \n\x0eGetPlanRequest\x12\x0e\n\x06worker\x18\x01 \x01(\t\"R\n\x0fGetPlanResponse\x12\x0c\n\x04plan\x18\x01 \x01(\x0c\x12\x14\n\x0cwait_seconds\x18\x02 \x01(\x01\x12\x0b\n\x03run\x18\x03 \x01(\x06\x12\x0e\n\x06\x63losed\x18\x04 \x01(\x08\"L\n\rSubmitRequest\x12\x0c\n\x04plan\x18\x01 \x01(\x06\x12\x0e\n\x06worker\x18\x02 \x01(\t\x12\x0f\n\x07payload\x18\x03 \x01(\x0c\x12\x0c\n\x04\x62its\x18\x04 \x01(\r\"m\n\nSignalFile\x12\x0c\n\x04plan\x18\x01 \x01(\x06\x12\x0e\n\x06worker\x18\x02 \x01(\t\x12\x0f\n\x07payload\x18\x03 \x01(\x0c\x12\x0c\n\x04\x62its\x18\x04 \x01(\r\x12\x15\n\x08\x63hecksum\x18\x05 \x01(\x07H\x00\x88\x01\x01\x42\x0b\n\t_checksum\"6\n\x0eSubmitResponse\x12$\n\x07outcome\x18\x01 \x01(\x0e\x32\x13.fedshot.v1.Outcome\"S\n\x12SubmitBatchRequest\x12\x0c\n\x04plan\x18\x01 \x01(\x06\x12\x0f\n\x07workers\x18\x02 \x01(\x0c\x12\x10\n\x08payloads\x18\x03 \x01(\x0c\x12\x0c\n\x04\x62its\x18\x04 \x01(\r\"\'\n\x13SubmitBatchResponse\x12\x10\n\x08outcomes\x18\x01 \x01(\x0c\"\x12\n\x10GetStatusRequest\"\x8c\x01\n\x11GetStatusResponse\x12\x0f\n\x07workers\x18\x01 \x01(\x04\x12\x0e\n\x06\x63losed\x18\x02 \x01(\x08\x12\x18\n\x10\x65xpected_workers\x18\x03 \x01(\x04\x12\r\n\x05waves\x18\x04 \x03(\x04\x12\x0e\n\x06method\x18\x05 \x01(\t\x12\x0c\n\x04\x62its\x18\x06 \x01(\r\x12\x0f\n\x07missing\x18\x07 \x03(\t\"\x12\n\x10GetResultRequest\"#\n\x11GetResultResponse\x12\x0e\n\x06result\x18\x01 \x01(\t\"F\n\x0fWithdrawRequest\x12\x0e\n\x06worker\x18\x01 \x01(\t\x12\x0f\n\x07request\x18\x02 \x01(\x06\x12\x12\n\nallow_same\x18\x03 \x01(\x08\"A\n\x10WithdrawResponse\x12-\n\x06status\x18\x01 \x01(\x0b\x32\x1d.fedshot.v1.GetStatusResponse\"\x1d\n\x0c\x43loseRequest\x12\r\n\x05\x66orce\x18\x01 \x01(\x08\">\n\rCloseResponse\x12-\n\x06status\x18\x01 \x01(\x0b\x32\x1d.fedshot.v1.GetStatusResponse*\xd5\x01\n\x07Outcome\x12\x17\n\x13OUTCOME_UNSPECIFIED\x10\x00\x12\x0b\n\x07\x43OUNTED\x10\x01\x12\x13\n\x0f\x41LREADY_COUNTED\x10\x02\x12\x0c\n\x08\x43ONFLICT\x10\x03\x12\n\n\x06\x43LOSED\x10\x04\x12\x10\n\x0cUNKNOWN_PLAN\x10\x05\x12\x10\n\x0cNOT_ADMITTED\x10\x06\x12\n\n\x06\x42\x41\x44_ID\x10\x07\x12\x10\n\x0cWRONG_LENGTH\x10\x08\x12\x0f\n\x0b\x42\x41\x44_PADDING\x10\t\x12\x14\n\x10IMPOSSIBLE_FIELD\x10\n\x12\x0c\n\x08UNLISTED\x10\x0b\x32\xfa\x03\n\nAggregator\x12\x42\n\x07GetPlan\x12\x1a.fedshot.v1.GetPlanRequest\x1a\x1b.fedshot.v1.GetPlanResponse\x12?\n\x06Submit\x12\x19.fedshot.v1.SubmitRequest\x1a\x1a.fedshot.v1.SubmitResponse\x12N\n\x0bSubmitBatch\x12\x1e.fedshot.v1.SubmitBatchRequest\x1a\x1f.fedshot.v1.SubmitBatchResponse\x12H\n\tGetStatus\x12\x1c.fedshot.v1.GetStatusRequest\x1a\x1d.fedshot.v1.GetStatusResponse\x12H\n\tGetResult\x12\x1c.fedshot.v1.GetResultRequest\x1a\x1d.fedshot.v1.GetResultResponse\x12\x45\n\x08Withdraw\x12\x1b.fedshot.v1.WithdrawRequest\x1a\x1c.fedshot.v1.WithdrawResponse\x12<\n\x05\x43lose\x12\x18.fedshot.v1.CloseRequest\x1a\x19.fedshot.v1.CloseResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18\x66\x65\x64shot/v1/fedshot.proto\x12\nfedshot.v1\" \n\x0eGetPlanRequest\x12\x0e\n\x06worker\x18\x01 \x01(\t\"R\n\x0fGetPlanResponse\x12\x0c\n\x04plan\x18\x01 \x01(\x0c\x12\x14\n\x0cwait_seconds\x18\x02 \x01(\x01\x12\x0b\n\x03run\x18\x03 \x01(\x06\x12\x0e\n\x06\x63losed\x18\x04 \x01(\x08\"L\n\rSubmitRequest\x12\x0c\n\x04plan\x18\x01 \x01(\x06\x12\x0e\n\x06worker\x18\x02 \x01(\t\x12\x0f\n\x07payload\x18\x03 \x01(\x0c\x12\x0c\n\x04\x62its\x18\x04 \x01(\r\"m\n\nSignalFile\x12\x0c\n\x04plan\x18\x01 \x01(\x06\x12\x0e\n\x06worker\x18\x02 \x01(\t\x12\x0f\n\x07payload\x18\x03 \x01(\x0c\x12\x0c\n\x04\x62its\x18\x04 \x01(\r\x12\x15\n\x08\x63hecksum\x18\x05 \x01(\x07H\x00\x88\x01\x01\x42\x0b\n\t_checksum\"6\n\x0eSubmitResponse\x12$\n\x07outcome\x18\x01 \x01(\x0e\x32\x13.fedshot.v1.Outcome\"S\n\x12SubmitBatchRequest\x12\x0c\n\x04plan\x18\x01 \x01(\x06\x12\x0f\n\x07workers\x18\x02 \x01(\x0c\x12\x10\n\x08payloads\x18\x03 \x01(\x0c\x12\x0c\n\x04\x62its\x18\x04 \x01(\r\"\'\n\x13SubmitBatchResponse\x12\x10\n\x08outcomes\x18\x01 \x01(\x0c\"\x12\n\x10GetStatusRequest\"\x9a\x01\n\x11GetStatusResponse\x12\x0f\n\x07workers\x18\x01 \x01(\x04\x12\x0e\n\x06\x63losed\x18\x02 \x01(\x08\x12\x18\n\x10\x65xpected_workers\x18\x03 \x01(\x04\x12\r\n\x05waves\x18\x04 \x03(\x04\x12\x0e\n\x06method\x18\x05 \x01(\t\x12\x0c\n\x04\x62its\x18\x06 \x01(\r\x12\x0f\n\x07missing\x18\x07 \x03(\t\x12\x0c\n\x04held\x18\x08 \x01(\x08\"\x12\n\x10GetResultRequest\"#\n\x11GetResultResponse\x12\x0e\n\x06result\x18\x01 \x01(\t\"F\n\x0fWithdrawRequest\x12\x0e\n\x06worker\x18\x01 \x01(\t\x12\x0f\n\x07request\x18\x02 \x01(\x06\x12\x12\n\nallow_same\x18\x03 \x01(\x08\"A\n\x10WithdrawResponse\x12-\n\x06status\x18\x01 \x01(\x0b\x32\x1d.fedshot.v1.GetStatusResponse\"\x1d\n\x0c\x43loseRequest\x12\r\n\x05\x66orce\x18\x01 \x01(\x08\">\n\rCloseResponse\x12-\n\x06status\x18\x01 \x01(\x0b\x32\x1d.fedshot.v1.GetStatusResponse*\xd5\x01\n\x07Outcome\x12\x17\n\x13OUTCOME_UNSPECIFIED\x10\x00\x12\x0b\n\x07\x43OUNTED\x10\x01\x12\x13\n\x0f\x41LREADY_COUNTED\x10\x02\x12\x0c\n\x08\x43ONFLICT\x10\x03\x12\n\n\x06\x43LOSED\x10\x04\x12\x10\n\x0cUNKNOWN_PLAN\x10\x05\x12\x10\n\x0cNOT_ADMITTED\x10\x06\x12\n\n\x06\x42\x41\x44_ID\x10\x07\x12\x10\n\x0cWRONG_LENGTH\x10\x08\x12\x0f\n\x0b\x42\x41\x44_PADDING\x10\t\x12\x14\n\x10IMPOSSIBLE_FIELD\x10\n\x12\x0c\n\x08UNLISTED\x10\x0b\x32\xfa\x03\n\nAggregator\x12\x42\n\x07GetPlan\x12\x1a.fedshot.v1.GetPlanRequest\x1a\x1b.fedshot.v1.GetPlanResponse\x12?\n\x06Submit\x12\x19.fedshot.v1.SubmitRequest\x1a\x1a.fedshot.v1.SubmitResponse\x12N\n\x0bSubmitBatch\x12\x1e.fedshot.v1.SubmitBatchRequest\x1a\x1f.fedshot.v1.SubmitBatchResponse\x12H\n\tGetStatus\x12\x1c.fedshot.v1.GetStatusRequest\x1a\x1d.fedshot.v1.GetStatusResponse\x12H\n\tGetResult\x12\x1c.fedshot.v1.GetResultRequest\x1a\x1d.fedshot.v1.GetResultResponse\x12\x45\n\x08Withdraw\x12\x1b.fedshot.v1.WithdrawRequest\x1a\x1c.fedshot.v1.WithdrawResponse\x12<\n\x05\x43lose\x12\x18.fedshot.v1.CloseRequest\x1a\x19.fedshot.v1.CloseResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'fedshot.v1.fedshot_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_OUTCOME']._serialized_start=984
-  _globals['_OUTCOME']._serialized_end=1197
+  _globals['_OUTCOME']._serialized_start=998
+  _globals['_OUTCOME']._serialized_end=1211
   _globals['_GETPLANREQUEST']._serialized_start=40
   _globals['_GETPLANREQUEST']._serialized_end=72
   _globals['_GETPLANRESPONSE']._serialized_start=74
@@ -50,19 +50,19 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_GETSTATUSREQUEST']._serialized_start=529
   _globals['_GETSTATUSREQUEST']._serialized_end=547
   _globals['_GETSTATUSRESPONSE']._serialized_start=550
-  _globals['_GETSTATUSRESPONSE']._serialized_end=690
-  _globals['_GETRESULTREQUEST']._serialized_start=692
-  _globals['_GETRESULTREQUEST']._serialized_end=710
-  _globals['_GETRESULTRESPONSE']._serialized_start=712
-  _globals['_GETRESULTRESPONSE']._serialized_end=747
-  _globals['_WITHDRAWREQUEST']._serialized_start=749
-  _globals['_WITHDRAWREQUEST']._serialized_end=819
-  _globals['_WITHDRAWRESPONSE']._serialized_start=821
-  _globals['_WITHDRAWRESPONSE']._serialized_end=886
-  _globals['_CLOSEREQUEST']._serialized_start=888
-  _globals['_CLOSEREQUEST']._serialized_end=917
-  _globals['_CLOSERESPONSE']._serialized_start=919
-  _globals['_CLOSERESPONSE']._serialized_end=981
-  _globals['_AGGREGATOR']._serialized_start=1200
-  _globals['_AGGREGATOR']._serialized_end=1706
+  _globals['_GETSTATUSRESPONSE']._serialized_end=704
+  _globals['_GETRESULTREQUEST']._serialized_start=706
+  _globals['_GETRESULTREQUEST']._serialized_end=724
+  _globals['_GETRESULTRESPONSE']._serialized_start=726
+  _globals['_GETRESULTRESPONSE']._serialized_end=761
+  _globals['_WITHDRAWREQUEST']._serialized_start=763
+  _globals['_WITHDRAWREQUEST']._serialized_end=833
+  _globals['_WITHDRAWRESPONSE']._serialized_start=835
+  _globals['_WITHDRAWRESPONSE']._serialized_end=900
+  _globals['_CLOSEREQUEST']._serialized_start=902
+  _globals['_CLOSEREQUEST']._serialized_end=931
+  _globals['_CLOSERESPONSE']._serialized_start=933
+  _globals['_CLOSERESPONSE']._serialized_end=995
+  _globals['_AGGREGATOR']._serialized_start=1214
+  _globals['_AGGREGATOR']._serialized_end=1720
 # @@protoc_insertion_point(module_scope)

@@ -314,6 +314,7 @@ class GetStatusResponse(_message.Message):
     METHOD_FIELD_NUMBER: _builtins.int
     BITS_FIELD_NUMBER: _builtins.int
     MISSING_FIELD_NUMBER: _builtins.int
+    HELD_FIELD_NUMBER: _builtins.int
     workers: _builtins.int
     """Counted so far."""
     closed: _builtins.bool
@@ -325,6 +326,8 @@ class GetStatusResponse(_message.Message):
     method: _builtins.str
     bits: _builtins.int
     """The budget B."""
+    held: _builtins.bool
+    """It is closed, but keeps its signals and can open again."""
     @_builtins.property
     def waves(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The workers counted under each plan, in order."""
@@ -343,10 +346,11 @@ class GetStatusResponse(_message.Message):
         method: _builtins.str = ...,
         bits: _builtins.int = ...,
         missing: _abc.Iterable[_builtins.str] | None = ...,
+        held: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bits", b"bits", "closed", b"closed", "expected_workers", b"expected_workers", "method", b"method", "missing", b"missing", "waves", b"waves", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bits", b"bits", "closed", b"closed", "expected_workers", b"expected_workers", "held", b"held", "method", b"method", "missing", b"missing", "waves", b"waves", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -55,7 +55,8 @@ def test_serve_can_print_the_result_and_exit_while_the_operator_watches(serve, t
     signals = make_signals(plan, 50)
     with Client(served.address) as client:
         client.submit_batch(signals)
-    assert watcher.communicate()[0].startswith("closed: 50 workers")
+    # It is "closed" while its result is decoded, and then held, since that is not reliable.
+    assert watcher.communicate()[0].startswith(("closed: 50 workers", "held: 50 workers"))
     assert json.loads(served.process.communicate()[0]).items() >= offline_result(plan, signals).items()
     assert (watcher.returncode, served.process.returncode) == (0, 0)
     assert [json.loads(line)["event"] for line in served.log.splitlines()] == ["serving", "closed", "stopped"]

@@ -160,7 +160,7 @@ def test_private_intervals_cover_and_errors_fall_as_the_root_of_the_fleet(family
         errors.append(np.mean([np.linalg.norm(numbers(result.estimate) - truth(3)) for result in results]))
         if studies > 100:
             coverage = np.mean([covers(result, truth(3)) for result in results])
-            assert 0.93 <= coverage <= 0.97
+            assert 0.93 <= coverage <= 0.975
     slope = math.log(errors[1] / errors[0]) / math.log(16)
     print(f"{family}: coverage {coverage:.3f}, slope {slope:.2f}")
     assert slope < -0.43

@@ -12,9 +12,8 @@ from fedshot.study.declared import marginal, second_moments, term_means
 # Noise of this share of the strongest curvature could hide an ordinary direction, and not only an empty one.
 # Where the study gives only ranges, ordinary directions can be far weaker.
 LOUD_NOISE, FAINT_NOISE = 0.01, 1e-5
-CLEAR_OF_PRIVACY_NOISE = (
-    1.5  # a curvature that is nearer its floor than this was probably lifted over it by noise
-)
+# And one that only just clears the floor of privacy noise was then probably lifted over it by that noise.
+CLEAR_OF_PRIVACY_NOISE = 2.0
 INVOLVED = 0.25  # a term is named if its part in a direction is this share of the largest
 
 # Where an outcome is separated, the curvature fades as the fit runs away, and the residuals fade faster.
@@ -30,7 +29,8 @@ def diagnose(plan: Plan, solution: Solution) -> list[Finding]:
 
 
 def _weak_curvature(plan: Plan, solution: Solution) -> list[Finding]:
-    floor = solution.curvature_floor * (CLEAR_OF_PRIVACY_NOISE if plan.study.epsilon else 1)
+    is_vague = bool(has_vague_column(plan).any())
+    floor = solution.curvature_floor * (CLEAR_OF_PRIVACY_NOISE if plan.study.epsilon and is_vague else 1)
     eigenvalues, eigenvectors, clear = spectrum(solution.curvature, floor)
     bends_down = eigenvalues[0] < -max(floor, NEGLIGIBLE * eigenvalues[-1])
     if bends_down or (clear.all() and not solution.converged):
@@ -43,7 +43,7 @@ def _weak_curvature(plan: Plan, solution: Solution) -> list[Finding]:
         cure = "a larger `epsilon`" if plan.study.epsilon else "more `bits`"
         return [Finding("too-few-signals", f"noise hides all curvature; this takes more workers or {cure}")]
     terms = terms_along(plan, eigenvectors[:, ~clear])
-    if floor > (FAINT_NOISE if has_vague_column(plan).any() else LOUD_NOISE) * eigenvalues[-1]:
+    if floor > (FAINT_NOISE if is_vague else LOUD_NOISE) * eigenvalues[-1]:
         causes = "there are too few `bits` or signals, the terms are collinear, or the outcome is separated"
         return [Finding("flat", f"the signals show no clear curvature along {terms}: {causes}")]
     message = "the data cannot tell these terms apart, or hold no rows for one"

@@ -33,8 +33,7 @@ FEWEST_WORKERS, FEWEST_ROWS_EACH = (
 )  # in a fleet, and for each coefficient: for a sandwich to mean anything
 STEADY_FREEDOM = 50  # with fewer degrees of freedom, standard errors are themselves 10% uncertain
 LOW_TURNOUT = 0.9  # of the workers that a fleet expects
-TOLERABLE_CLIPPING = 0.03  # of signals, where ranges are narrow on purpose
-UNKNOWN_CLIPPING = 0.1  # the standard error of that share
+TOLERABLE_CLIPPING = 0.02  # of signals, where ranges are narrow on purpose
 CLIPPED_PULL = 0.5  # the share of its pull that a clipped worker loses, where one who abstains loses all
 EDGE = 0.999  # of the search box
 
@@ -67,7 +66,7 @@ def judge(plan: Plan, solution: Solution, workers: int, abstentions: Counter[int
         excess = max(widened.noise, widened.bias, widened.pull)
         findings += _added_errors(plan, solution, widened, outside) + _few_groups(solution, uncertainty)
         if (
-            widened.bias > _largest_bias(plan) or widened.pull > LARGEST_BIAS
+            widened.bias > _largest_bias(plan, solution) or widened.pull > LARGEST_BIAS
         ):  # such a bound says nothing, so it is left out
             unbounded = replace(solution, approximation=0.0, curvature_error=0.0)
             widened = widen(plan, unbounded, uncertainty, workers=workers, outside=0)
@@ -121,7 +120,7 @@ def _added_errors(plan: Plan, solution: Solution, widened: Widened, outside: int
         return [
             Finding("abstained", f"{message}; those workers name the column, so widen that in a new study")
         ]
-    if widened.bias > _largest_bias(plan):
+    if widened.bias > _largest_bias(plan, solution):
         message = "the workers' losses were approximated too far from the answer, which may be off by"
         return [
             Finding(
@@ -149,10 +148,11 @@ def _added_errors(plan: Plan, solution: Solution, widened: Widened, outside: int
     return [Finding("coarse", f"{width}, because of {cause}", fatal=isinstance(solution.scores, RowScores))]
 
 
-def _largest_bias(plan: Plan) -> float:
+def _largest_bias(plan: Plan, solution: Solution) -> float:
     if not plan.model.smooth:
         return LARGEST_BIAS_AT_A_KINK
-    return LARGEST_BIAS if plan.model.largest_curvature else LARGEST_STEEP_BIAS
+    is_whole = solution.curvature_as_measured is not None  # the bound is on all terms, and not only the first
+    return LARGEST_BIAS if plan.model.largest_curvature or is_whole else LARGEST_STEEP_BIAS
 
 
 def _few_groups(solution: Solution, uncertainty: Uncertainty) -> list[Finding]:
@@ -163,9 +163,6 @@ def _few_groups(solution: Solution, uncertainty: Uncertainty) -> list[Finding]:
 
 
 def _clipping(study: Study, clipping: Clipping) -> list[Finding]:
-    if clipping.std_error > UNKNOWN_CLIPPING:
-        message = "privacy noise hides how many signals were clipped; this takes more workers"
-        return [Finding("too-few-signals", message)]
     certain = clipping.certain_share
     if certain <= 0:
         return []

@@ -48,11 +48,11 @@ def widen(plan: Plan, solution: Solution, sandwich: Uncertainty, *, workers: int
         added = variances(inverse @ solution.added_noise @ inverse + solution.extra_covariance)
         pooled = np.where(added <= total / 2, total - added, pooled)
     pooled = np.maximum(pooled, 1e-300)
-    margins = np.minimum(NOISE_MARGIN * (total - pooled), LARGEST_MARGIN * pooled)
+    margins = np.minimum(NOISE_MARGIN * (total - pooled), LARGEST_MARGIN * pooled) * (pooled > total / 2)
 
     stretch = np.eye(plan.d) + np.dot(inverse, solution.curvature_error)
     # A curvature that only just clears its noise was probably raised by that noise.
-    stretch += 3 * np.linalg.matrix_power(solution.curvature_floor * inverse, 3)
+    stretch += np.linalg.matrix_power(solution.curvature_floor * inverse, 3) / 2
     bias = np.dot(inverse, np.dot(solution.approximation, inverse))
     covariance = stretch @ sandwich.covariance @ stretch.T + bias
     pulls = outside**2 * _outlier_shares(plan, solution, workers) * pooled if outside else 0 * pooled

@@ -16,19 +16,21 @@ from msgspec import Meta, Struct
 
 from fedshot.arrays import Floats
 from fedshot.errors import InputError
+from fedshot.inference.advice import next_round
 from fedshot.methods.budget import FLEET_BITS, SIZE_BITS
 from fedshot.methods.polynomials import Polynomial, monomial_count, monomials_of
 from fedshot.methods.row_count import counted_rows, measure_rows, rows_by_group, rows_for_ridge
 from fedshot.models.newton import Region, minimise
 from fedshot.models.objective import Objective
-from fedshot.models.quadratic import noise_floor
+from fedshot.models.quadratic import at_least, noise_floor
 from fedshot.protocol.blocks import Block, Magnitude, Measurements, Vector
 from fedshot.protocol.estimator import Wave
 from fedshot.protocol.noise import Noise
 from fedshot.protocol.plan import Plan
-from fedshot.protocol.solution import Clipping, GroupScores, Solution
+from fedshot.protocol.solution import Clipping, Finding, GroupScores, Solution
 from fedshot.protocol.statistic import Choices, Statistic
-from fedshot.protocol.typical import largest_z, stand_ins
+from fedshot.protocol.sums import Sums
+from fedshot.protocol.typical import largest_z, stand_ins, vague_columns
 from fedshot.protocol.uplink import Uplink
 
 MOST_MONOMIALS, HIGHEST_DEGREE = 500, 10  # these bound a worker's time
@@ -45,7 +47,8 @@ TOLERANCE, PRIVATE_TOLERANCE = 0.15, 3.0
 HIGHER_DEGREE_BITS = 1.5
 # Times the guesses at the error of the polynomial, which bound nothing. At a kink a series converges more
 # slowly.
-SAFETY, SAFETY_AT_A_KINK = 3.0, 6.0
+SAFETY, SAFETY_AT_A_KINK = 3.0, 8.0
+UNKNOWN_CLIPPING = 0.1  # the standard error of the share of signals that were clipped
 # Sizes of a worker's coefficients, in typical ones: where privacy clips them, and where rounding may.
 CUTOFF, LARGEST = 7.0, (30.0, 1000.0)
 
@@ -165,30 +168,43 @@ class BoxPolynomial(Statistic):
                 std_error=sums.clipped_std_error / sums.workers,
                 expected=True,
             ),
+            caveats=_caveats(plan, sums),
             details={"degree": monomials.degree},
         )
         # Two guesses at the error in the summed gradient.
         on_made_up_rows = rows * self.basis.error(_stand_ins(plan), point[None])[0]
-        of_next_degree = self._next_degree(coefficients.sum(axis=0), each.gradient)
-        guesses = np.array([on_made_up_rows, of_next_degree]) * (
-            SAFETY if plan.model.smooth else SAFETY_AT_A_KINK
-        )
+        next_degree = self._next_degree(coefficients.sum(axis=0))
+        safety = SAFETY if plan.model.smooth else SAFETY_AT_A_KINK
+        guesses = safety * np.array([on_made_up_rows, next_degree @ each.gradient])
+        bend = np.tensordot(next_degree, each.curvature, 1)
         return replace(
             solution,
             approximation=guesses.T @ guesses,
+            curvature_error=at_least(bend, 0) + at_least(-bend, 0),
         )
 
-    def _next_degree(self, coefficients: Floats, gradients: Floats) -> Floats:
-        """Real columns may have longer tails than made-up ones, and then the series converges slowly.
+    def _next_degree(self, coefficients: Floats) -> Floats:
+        """Coefficients of about the size of those left out. Real columns may have longer tails than made-up
+        ones, and then the series converges slowly.
 
         So the next two degrees are taken to be smaller than the last two, as those are than the two before.
         """
-        d, degree = self.plan.d, self.settings.degree
-        if degree == 2:
-            return np.zeros(d)
-        previous, last = (monomial_count(d, max(degree - down, 1)) - 1 for down in (4, 2))
-        decay = np.linalg.norm(coefficients[last:]) / np.linalg.norm(coefficients[previous:last])
-        return np.asarray(min(float(decay), 1) * coefficients[last:] @ gradients[last:])
+        d, degree, left_out = self.plan.d, self.settings.degree, np.zeros_like(coefficients)
+        if degree > 2:
+            previous, last = (monomial_count(d, max(degree - down, 1)) - 1 for down in (4, 2))
+            decay = np.linalg.norm(coefficients[last:]) / np.linalg.norm(coefficients[previous:last])
+            left_out[last:] = min(float(decay), 1) * coefficients[last:]
+        return left_out
+
+
+def _caveats(plan: Plan, sums: Sums) -> list[Finding]:
+    """The polynomial's degree and range were chosen on made-up rows. Here nothing shows that they suit."""
+    if sums.clipped_std_error > UNKNOWN_CLIPPING * sums.workers:
+        return [Finding("too-few-signals", "privacy noise hides how many signals were clipped")]
+    if not plan.model.smooth and plan.study.box is None and vague_columns(plan.study):
+        message = "the rows may fill little of the study's ranges, and no polynomial then follows the kink"
+        return [Finding("poor-fit", f"{message}; {next_round(plan)}")]
+    return []
 
 
 def _lowest_accurate_degree(draft: Plan, uplink: type[Uplink], workers: Objective) -> OrthonormalPolynomials:

@@ -209,7 +209,8 @@ class LocalPolynomial(Statistic):
             curvature_floor=self._curvature_floor(point, sums, "loss"),
             scores=scores,
             added_noise=added_noise,
-            approximation=loss.error,
+            approximation=loss.error
+            + (0 if plan.model.largest_curvature else loss.error_of_counts(scores.covariance)),
             curvature_error=loss.curvature_error,
             curvature_as_measured=loss.curvature_as_measured,
             clipping=Clipping(share=max(sums.clipped.values()) / sums.workers),

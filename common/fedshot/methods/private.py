@@ -48,7 +48,7 @@ SLOPE_SPREADS = 3.5
 MISFIT = (
     0.12  # the weighted fits of the real tables lie up to this share of the effect from their pooled fits
 )
-STEEP_MARGIN = 1.5  # over the usual floor under the curvature
+OVERDISPERSED = 3.0  # the variance of counts over their mean; covariates alone seldom explain more
 # Shares of the signals. In waves the curvature only steers, so it gets just enough reports to know each
 # eigenvalue to about a tenth. With one plan it multiplies the whole way from the origin to the answer.
 CURVATURE_REPORTS, ONE_PLAN_CURVATURE_SHARE, SIZE_SHARE = 2000, 0.4, 0.04
@@ -152,9 +152,6 @@ class BoundedExpansion(ExpansionAtCentre):
         curvatures = symmetric(sums["curvature"], self.plan.d) * curvature_units
         gradient_variance = sums.variances["gradient"].mean() * settings.gradient_bound**2
         curvature_variance = sums.variances["curvature"].mean() * settings.curvature_bound**2
-        # A faint curvature of counts means that many rows have lost weight, and then clipping biases the
-        # rest.
-        margin = 1.0 if self.plan.model.largest_curvature else STEEP_MARGIN
         return WaveQuadratic(
             centre=self.centre,
             workers=sums.workers,
@@ -165,7 +162,7 @@ class BoundedExpansion(ExpansionAtCentre):
             worker_dispersion=gradient_variance / (sums.workers * settings.row_curvature),
             gradient_noise=np.diag(sums.variances["gradient"] * gradient_units**2),
             curvature_variance=curvature_variance / (sums.workers * settings.row_curvature**2),
-            curvature_floor=margin * noise_floor(self.plan.d, curvature_variance) * self.spreads.max() ** 2,
+            curvature_floor=noise_floor(self.plan.d, curvature_variance) * self.spreads.max() ** 2,
             clipped=sums.clipped["gradient"],
             clipped_std_error=sums.clipped_std_error,
         )
@@ -179,7 +176,8 @@ class BoundedExpansion(ExpansionAtCentre):
         effect = float(np.linalg.norm(moves))
         if self.plan.model.scaled:  # the model can be no further off than its residuals are large
             effect = min(effect, max(1 - effect**2, 0.01) ** 0.5)
-        allowance = MISFIT * effect * np.clip(lopsidedness(self.plan) - 0.5, 0, 1)
+        long_tails = np.clip(lopsidedness(self.plan) - 0.5, 0, 1) + 2 * _is_overdispersed(self.plan)
+        allowance = MISFIT * effect * long_tails
         return replace(solution, extra_covariance=np.diag((allowance / self.spreads) ** 2))
 
     def settings_at(self, estimate: Estimate, latest: Sequence[Wave]) -> Settings:
@@ -190,6 +188,12 @@ class BoundedExpansion(ExpansionAtCentre):
             bound = max(bound, full_weight * _slope_bound(plan) * min(1, 2 / plan.study.mean_rows**0.5))
         bound = min(bound, full_weight * (plan.model.largest_slope or np.inf))
         return msgspec.structs.replace(self.settings, centre=estimate.centre.tolist(), gradient_bound=bound)
+
+
+def _is_overdispersed(plan: Plan) -> bool:
+    """Whether counts are declared to vary so much that the largest will be clipped."""
+    declared = plan.study.columns[plan.formula.response.variable].spread or 0
+    return not plan.model.largest_curvature and declared**2 > OVERDISPERSED * typical_curvature(plan)
 
 
 def _entries(plan: Plan) -> dict[str, int]:

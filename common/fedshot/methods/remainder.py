@@ -35,6 +35,7 @@ T_NODES, T_WEIGHTS = hermegauss(5)
 S_NODES, S_WEIGHTS = hermegauss(4)
 FARTHEST_ETA = 30.0  # for a made-up row, so that its curvature is neither zero nor infinite
 LARGEST_GROWTH = 30.0  # of the line in `meat`; read from further away, a polynomial is mostly rounding
+STEEP_MARGIN = 1.5  # on the meat of a site that no line follows; a quadratic falls short of exp 2t in a tail
 # The bound is reached only if the misfit lines up with a column in every group, which is likelier for a
 # straight line or a long tail. So much of it goes into the intervals, by the moments' degree. Less would
 # narrow them, and miss more; benchmarks/verdict.py checks both.
@@ -147,7 +148,9 @@ class Remainder:
         # Where the line fits, the shape of what is left depends on the real rows' tails, so only its mean is
         # used.
         is_followed = np.maximum(np.abs(level), np.abs(incline)) < LARGEST_GROWTH
-        missed, _ = rows.summed(np.where(is_followed[:, None], rows.mean(left)[:, None], left), order=2)
+        margin = 1.0 if self.plan.model.largest_curvature else STEEP_MARGIN
+        left = np.where(is_followed[:, None], rows.mean(left)[:, None], margin * left)
+        missed, _ = rows.summed(left, order=2)
         # They know too little of the largest counts to take anything away, which could narrow an interval.
         return np.asarray(as_sent + sum(at_least(own, 0) for own in missed))
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ from fedshot.protocol.typical import intercept_direction
 # An outlier's move. The cubic that stands for exp t is zero at t = -1.6, so out there the fit comes to rest
 # even if the loss falls for ever. Further still, the polynomials say nothing.
 FARTHEST_MOVE, GIVEN_UP = 1.5, 2.5
+LEVERS = 4.0  # times a row's leverage: how far it can raise a standard error by crossing a kink
 MOST_STEPS = 50
 LONGEST_STEP = 1.0  # as a root mean square in eta
 SHORTEST_STEP = 1e-3  # in the standard errors that the curvature implies
@@ -40,7 +42,21 @@ class SummedLoss:
     meat: Callable[[], Floats]  # gives (d, d) Σ score·scoreᵀ, if that was sent
     curvature_error: Floats | float = 0.0  # (d, d) how far the curvature may be overstated
     error: Floats | float = 0.0  # (d, d) the mean square of what the polynomials miss of the summed gradient
-    outlier: Outlier | None = None
+    uneven_moves: Floats | None = None  # (d, d) see `RowMoments`; only where the polynomials were mended
+
+    @cached_property
+    def outlier(self) -> Outlier | None:
+        if self.uneven_moves is None or self.curvature_as_measured is None:
+            return None
+        squares, directions = relative_spectrum(self.uneven_moves, self.curvature_as_measured)
+        return Outlier(directions[:, -1], float(max(squares[-1], 0)) ** 0.5) if len(squares) else None
+
+    def error_of_counts(self, meat: Floats) -> Floats | float:
+        """A few large counts can carry the meat. If they moved by t more than the rest, so may it."""
+        if self.uneven_moves is None or self.curvature_as_measured is None:
+            return 0.0
+        error = self.uneven_moves @ invert(self.curvature_as_measured) @ meat
+        return at_least((error + error.T) / 2, 0)
 
 
 class SiteSums:
@@ -86,7 +102,8 @@ class SiteSums:
         if "distance" not in self.monomials:  # all is exact
             return as_sent
         moments = RowMoments(self.plan, self.monomials["distance"], self.polynomials["distance"], point)
-        as_sent = replace(as_sent, curvature_as_measured=moments.total(0, 0, order=2).sum(axis=0))
+        curvatures = moments.total(0, 0, order=2)
+        as_sent = replace(as_sent, curvature_as_measured=curvatures.sum(axis=0))
         if not self.is_mended:
             return self._with_first_term_left_out(as_sent, moments)
         remainder, slopes = (
@@ -96,7 +113,7 @@ class SiteSums:
         # A quadratic's moments do not show which rows have moved. Those of a rare level often move the most.
         hidden: Floats | float = 0.0
         if moments.degree == 2 and not self.plan.model.quadratic:
-            hidden = moved_in_columns(self.plan, moments.total(0, 0, order=2), moments.total(1, 0, order=1))
+            hidden = moved_in_columns(self.plan, curvatures, moments.total(1, 0, order=1))
         return replace(
             as_sent,
             gradients=loss.gradient + remainder.gradient,
@@ -106,7 +123,7 @@ class SiteSums:
             ),
             curvature_error=remainder.curvature_error,
             error=remainder.error + hidden,
-            outlier=_outlier(moments) if moments.degree == 4 else None,
+            uneven_moves=moments.uneven_moves() if moments.degree == 4 else None,
         )
 
     def _with_first_term_left_out(self, as_sent: SummedLoss, moments: RowMoments) -> SummedLoss:
@@ -140,7 +157,7 @@ class SiteSums:
             meat, error = (meat + gained, error) if self.plan.model.quadratic else (meat, error + gained)
 
         # A row that crosses a kink takes all its curvature away, and its score is then at its largest.
-        lost = 0 if self.plan.model.smooth or moments.degree < 4 else 3 * moments.by_leverage(curvature)
+        lost = 0 if self.plan.model.smooth or moments.degree < 4 else LEVERS * moments.by_leverage(curvature)
         return replace(as_sent, meat=lambda: meat, error=error, curvature_error=lost)
 
     def _at(self, point: Floats, name: str) -> Derivatives:
@@ -153,11 +170,6 @@ class SiteSums:
         mean = Polynomial(monomials, by_group.sum(axis=0) / rows)
         [point], [converged] = minimise(mean, penalty * (1 / rows), start[None])
         return point, bool(converged)
-
-
-def _outlier(moments: RowMoments) -> Outlier | None:
-    squares, directions = relative_spectrum(moments.uneven_moves(), moments.total(0, 0, order=2).sum(axis=0))
-    return Outlier(directions[:, -1], float(max(squares[-1], 0)) ** 0.5) if len(squares) else None
 
 
 def _along(direction: Floats, matrix: Floats) -> float:

@@ -77,7 +77,7 @@ class WaveErrors:
     def curvature_error(self) -> Floats:
         if self.plan.model.quadratic:
             return np.zeros_like(self.curvature)
-        error = self._ratio**2 * at_least(self._moved.sum(axis=0), 0)
+        error = 2 * self._ratio**2 * at_least(self._moved.sum(axis=0), 0)
         if self.plan.model.smooth or self.plan.study.epsilon:
             return error
         # A row that crosses a kink takes all its curvature away, which matters as much as its leverage.

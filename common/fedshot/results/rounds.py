@@ -35,11 +35,9 @@ def next_plan(plan: Plan, result: Result) -> Plan:
 def _start(plan: Plan, result: Result) -> Start:
     point = plan.coordinates.point(np.array(list(result.estimate.values())))
     curvature = np.array(result.details.get("curvature", 0.0))
-    # At the edge of the box, or without a clear curvature, a first estimate is further off than the null
-    # model.
-    is_lost = not result.reliable and (
-        result.widening is None or any(finding.kind == "edge-of-box" for finding in result.findings)
-    )
+    # Without a clear curvature or a fit that holds, a first estimate can be further off than the null model.
+    faults = {finding.kind for finding in result.findings if finding.fatal}
+    is_lost = faults & {"edge-of-box", "poor-fit"} or (faults and result.widening is None)
     if is_lost and plan.round == 1 and not plan.study.has_sites:
         point, curvature = 0 * point, 0 * curvature
     if curvature.shape != (plan.d, plan.d) or np.trace(curvature) <= 0:

@@ -114,6 +114,8 @@ class MreC(Statistic):
         # With `refine = false` the answer stays on the grid, and its known distance from the zero is a bias.
         point = refined.point if plan.study.refine else on_grid
         bias = np.outer(refined.bias, refined.bias) + np.outer(point - refined.point, point - refined.point)
+        # The fit was kept because its curvature cleared the noise. Where that has heavy tails, it may be why.
+        lifted = 0.0 if plan.model.largest_curvature else refined.curvature_floor * rows
         smoothing = rows * smoothing_error(plan, self.tree, refined)
         return replace(
             solution,
@@ -124,7 +126,7 @@ class MreC(Statistic):
             scores=GroupScores(refined.scores * rows),
             extra_covariance=bias,
             approximation=np.diag(smoothing**2),
-            curvature_error=np.diag(smoothing * z_spreads(plan)),
+            curvature_error=np.diag(smoothing * z_spreads(plan) + lifted),
         )
 
     def gradient_field(self, tally: Tally) -> GradientField:

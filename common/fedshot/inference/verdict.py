@@ -19,11 +19,11 @@ from fedshot.protocol.plan import Plan
 from fedshot.protocol.solution import Clipping, Finding, RowScores, Solution
 from fedshot.study import Study
 
-# In standard errors. The bounds on bias rest on the first terms that were left out, so they hold only while
-# those are small. A lower limit flags more results that are right.
+# The largest bounds, in standard errors, that are still put into the intervals. Lower limits flag more
+# results that are right.
 LARGEST_BIAS = 5.0
+LARGEST_FIRST_TERM = 2.5  # where only the first term that was left out is bounded; the rest can be far larger
 LARGEST_BIAS_AT_A_KINK = 8.0  # past which a row misses its slope by no more than its move
-LARGEST_STEEP_BIAS = 2.5  # for a loss whose curvature has no limit, since its later terms can be far larger
 # A smaller widening is reported only as a number. Another round can remove that from bias, so it is named
 # sooner.
 SLIGHT_WIDENING, NOTABLE_WIDENING = 1.15, 1.28
@@ -151,8 +151,8 @@ def _added_errors(plan: Plan, solution: Solution, widened: Widened, outside: int
 def _largest_bias(plan: Plan, solution: Solution) -> float:
     if not plan.model.smooth:
         return LARGEST_BIAS_AT_A_KINK
-    is_whole = solution.curvature_as_measured is not None  # the bound is on all terms, and not only the first
-    return LARGEST_BIAS if plan.model.largest_curvature or is_whole else LARGEST_STEEP_BIAS
+    is_followed = solution.curvature_as_measured is not None  # from the workers' centres to the answer
+    return LARGEST_BIAS if is_followed else LARGEST_FIRST_TERM
 
 
 def _few_groups(solution: Solution, uncertainty: Uncertainty) -> list[Finding]:

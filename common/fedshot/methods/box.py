@@ -30,7 +30,7 @@ from fedshot.protocol.plan import Plan
 from fedshot.protocol.solution import Clipping, Finding, GroupScores, Solution
 from fedshot.protocol.statistic import Choices, Statistic
 from fedshot.protocol.sums import Sums
-from fedshot.protocol.typical import largest_z, stand_ins, vague_columns
+from fedshot.protocol.typical import largest_z, stand_ins, tail_factor, vague_columns
 from fedshot.protocol.uplink import Uplink
 
 MOST_MONOMIALS, HIGHEST_DEGREE = 500, 10  # these bound a worker's time
@@ -174,7 +174,7 @@ class BoxPolynomial(Statistic):
         # Two guesses at the error in the summed gradient.
         on_made_up_rows = rows * self.basis.error(_stand_ins(plan), point[None])[0]
         next_degree = self._next_degree(coefficients.sum(axis=0))
-        safety = SAFETY if plan.model.smooth else SAFETY_AT_A_KINK
+        safety = (SAFETY if plan.model.smooth else SAFETY_AT_A_KINK) * tail_factor(plan)
         guesses = safety * np.array([on_made_up_rows, next_degree @ each.gradient])
         bend = np.tensordot(next_degree, each.curvature, 1)
         return replace(

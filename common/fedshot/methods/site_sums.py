@@ -19,7 +19,7 @@ from fedshot.protocol.typical import intercept_direction
 # An outlier's move. The cubic that stands for exp t is zero at t = -1.6, so out there the fit comes to rest
 # even if the loss falls for ever. Further still, the polynomials say nothing.
 FARTHEST_MOVE, GIVEN_UP = 1.5, 2.5
-LEVERS = 4.0  # times a row's leverage: how far it can raise a standard error by crossing a kink
+LEVERS = 6.0  # times a row's leverage: how far it can raise a standard error by crossing a kink
 MOST_STEPS = 50
 LONGEST_STEP = 1.0  # as a root mean square in eta
 SHORTEST_STEP = 1e-3  # in the standard errors that the curvature implies

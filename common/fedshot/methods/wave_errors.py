@@ -18,9 +18,6 @@ from fedshot.models.quadratic import at_least, invert
 from fedshot.protocol.plan import Plan
 from fedshot.protocol.typical import intercept_direction
 
-# The bound on truncation is reached only if the rows' misses line up with a column. This share of it goes
-# into the intervals. Less would narrow them, and miss more; benchmarks/verdict.py checks both.
-ALIGNED = 0.8
 SLIGHT_ERROR = 0.05  # of extrapolating, as a share of a worker's sampling variance
 
 
@@ -70,7 +67,7 @@ class WaveErrors:
         squares, all_moved = np.maximum(actual, expected), self._moved.sum(axis=0)
         # Workers allowed for the moves that their plans expected. Only the rest has one sign in all waves.
         shared = (actual.sum() - expected.sum()) ** 2 / max(squares.sum(), 1e-100) * all_moved
-        bound = (self._ratio / 2) ** 2 * (shared + ALIGNED**2 * np.tensordot(squares, self._moved, 1))
+        bound = (self._ratio / 2) ** 2 * (shared + np.tensordot(squares, self._moved, 1))
         # A row that crosses a kink misses its slope by up to its whole move.
         return at_least(bound if self.plan.model.smooth else bound + all_moved, 0)
 

@@ -9,6 +9,7 @@ from fedshot.study import Study
 from fedshot.study.declared import Marginal, marginal, second_moments, stand_in_rows, term_means, term_ranges
 
 STAND_IN_WORKERS = 4096  # enough to know a typical size to 2%
+LONG_TAIL = 5.0  # see `lopsidedness`
 FAINTEST_CURVATURE = 1e-6  # keeps a division by the typical curvature finite
 
 
@@ -84,6 +85,11 @@ def lopsidedness(plan: Plan) -> float:
     marginals = [marginal(plan.study, factor) for factor in plan.formula.predictors if factor.level is None]
     numeric = [own for own in marginals if own.spread and (own.low, own.high) != (0, 1)]
     return max((abs(own.high + own.low - 2 * own.mean) / own.spread for own in numeric), default=0.0)
+
+
+def tail_factor(plan: Plan) -> float:
+    """From 1 to 3: how much further a polynomial strays from the loss because of a long tail's rows."""
+    return 1 + min(lopsidedness(plan) / LONG_TAIL, 2)
 
 
 def stand_ins(plan: Plan, workers: int = STAND_IN_WORKERS, rows: int = 1) -> Objective:

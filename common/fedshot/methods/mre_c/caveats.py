@@ -8,7 +8,7 @@ from fedshot.methods.mre_c.refine import POOR_FIT, Refined
 from fedshot.methods.mre_c.tree import Tree
 from fedshot.protocol.plan import Plan
 from fedshot.protocol.solution import Finding
-from fedshot.protocol.typical import intercept_direction, lopsidedness, vague_columns, z_spreads
+from fedshot.protocol.typical import intercept_direction, tail_factor, vague_columns, z_spreads
 
 # A worker is absent from the estimate if its cube does not reach it. Lower limits would flag the few stray
 # votes of any large fleet. tests/methods/test_mre_c.py has fleets on both sides.
@@ -18,7 +18,6 @@ LARGEST_PULL = 1.5  # standard errors by which the absent workers may pull on th
 ILL_CONDITIONED = (
     10.0  # the curvature's condition number, which is about 1 where the study describes its columns well
 )
-LONG_TAIL = 5.0  # the lopsidedness that doubles the error, since a tail's rows move furthest between leaves
 SMOOTHED = 0.4  # the share of a bound that the refinement leaves; benchmarks/verdict.py checks it
 
 
@@ -37,9 +36,8 @@ def caveats_of(
         message = "the gradients vary more than the tree resolves; lower `radius` or raise `bits`"
         caveats.append(Finding("poor-fit", message))
     weakest, strongest = np.linalg.eigvalsh(refined.curvature)[[0, -1]]
-    may_be_sharp = not plan.model.smooth or (
-        not plan.model.quadratic and strongest > ILL_CONDITIONED * weakest
-    )
+    is_gentle = plan.model.smooth and plan.model.largest_curvature and strongest < ILL_CONDITIONED * weakest
+    may_be_sharp = not (plan.model.quadratic or is_gentle)
     if may_be_sharp and plan.study.box is None and vague_columns(plan.study):
         message = (
             "the rows may fill little of the study's ranges, and the tree is then too coarse where it matters"
@@ -63,9 +61,7 @@ def smoothing_error(plan: Plan, tree: Tree, refined: Refined) -> Floats:
     row_curvature = abs(float(intercept @ refined.curvature @ intercept))
     ratio, bends = model.third_derivative_ratio(row_curvature), h / model.bend_length(residual_spread=1)
     strayed = ratio * h * min((ratio * bends) ** 2 if model.smooth else bends, 1)
-    return np.asarray(
-        SMOOTHED * (1 + min(lopsidedness(plan) / LONG_TAIL, 2)) * strayed * row_curvature * spreads
-    )
+    return np.asarray(SMOOTHED * tail_factor(plan) * strayed * row_curvature * spreads)
 
 
 def _wrong_cube(plan: Plan, tree: Tree, evidence: Evidence, winner: int, refined: Refined) -> list[Finding]:

@@ -75,8 +75,7 @@ def combine(
         refuse_overwrite("plan" if source is plan_path else "signal", source, report, next_path)
     plan = Plan.from_file(plan_path)
     signals: list[Signal] = []
-    # This command's own files may lie in a folder of signals. Any other that is no signal may be a damaged
-    # one.
+    # This command's own files may lie in a folder of signals. Any other may be a damaged signal.
     own_files = {path.resolve() for path in (plan_path, next_path, report) if path}
     for signal in read_signal_files(paths):
         if isinstance(signal, Signal):

@@ -72,8 +72,7 @@ def pooled_fit(plan: Plan, rows: Rows, start: Floats | None = None) -> tuple[Flo
     curvature = loss.rows * (at_point.curvature[0] + loss.penalty.curvature)
     # Without the jitter's pull, which would bring any fit to rest.
     step = np.linalg.solve(curvature, loss.rows * (at_point.gradient[0] + plan.penalty.gradient(point)))
-    # Where the fit runs away, the loss falls ever less, but each step moves some row's eta as far as the
-    # last.
+    # Where the fit runs away, the loss falls ever less, but the steps in eta do not shrink.
     still_moving = np.abs(rows.x @ (plan.coordinates.basis @ step)).max() / plan.unit > LAST_STEP
     if still_moving or not spectrum(curvature)[2].all():
         return None

@@ -24,13 +24,10 @@ from fedshot.study import Study
 LARGEST_BIAS = 5.0
 LARGEST_FIRST_TERM = 2.5  # where only the first term that was left out is bounded; the rest can be far larger
 LARGEST_BIAS_AT_A_KINK = 8.0  # past which a row misses its slope by no more than its move
-# A smaller widening is reported only as a number. Another round can remove that from bias, so it is named
-# sooner.
+# A smaller widening is reported only as a number. That from bias is named sooner, since a round removes it.
 SLIGHT_WIDENING, NOTABLE_WIDENING = 1.15, 1.28
-FEWEST_WORKERS, FEWEST_ROWS_EACH = (
-    10,
-    3,
-)  # in a fleet, and for each coefficient: for a sandwich to mean anything
+FEWEST_WORKERS = 10  # in a fleet, for a sandwich to mean anything
+FEWEST_ROWS_EACH = 3  # for each coefficient
 STEADY_FREEDOM = 50  # with fewer degrees of freedom, standard errors are themselves 10% uncertain
 LOW_TURNOUT = 0.9  # of the workers that a fleet expects
 TOLERABLE_CLIPPING = 0.02  # of signals, where ranges are narrow on purpose
@@ -60,19 +57,19 @@ def judge(plan: Plan, solution: Solution, workers: int, abstentions: Counter[int
     widening = excess = None
     if uncertainty is not None and not faults:  # otherwise the standard errors mean nothing
         clipped = max(solution.clipping.certain_share - plan.study.faulty, 0) * workers
-        widened = widen(
-            plan, solution, uncertainty, workers=workers, outside=outside + CLIPPED_PULL * clipped
-        )
+        widened = widen(plan, solution, uncertainty, workers, outside + CLIPPED_PULL * clipped)
         excess = max(widened.noise, widened.bias, widened.pull)
-        findings += _added_errors(plan, solution, widened, outside) + _few_groups(solution, uncertainty)
-        if (
-            widened.bias > _largest_bias(plan, solution) or widened.pull > LARGEST_BIAS
-        ):  # such a bound says nothing, so it is left out
-            unbounded = replace(solution, approximation=0.0, curvature_error=0.0)
-            widened = widen(plan, unbounded, uncertainty, workers=workers, outside=0)
+        if too_large := _bounds_too_large(plan, solution, widened, outside):
+            findings += too_large
+            unbounded = replace(solution, approximation=0.0, curvature_error=0.0)  # such bounds say nothing
+            widened = widen(plan, unbounded, uncertainty, workers, outside=0)
+        else:
+            findings += _why_wider(plan, solution, widened)
+        findings += _few_groups(solution, uncertainty)
         uncertainty, widening = widened.uncertainty, widened.widening
     if outside:
-        findings.append(Finding("abstained", f"{_outside(outside)}, and the fit describes the others", False))
+        message = f"{_outside(outside)}, and the fit describes the others"
+        findings.append(Finding("abstained", message, fatal=False))
     findings += advice.for_the_study(plan, workers, findings)
     return Verdict(
         uncertainty=uncertainty, widening=widening, excess=excess, findings=_each_kind_once(findings)
@@ -91,11 +88,9 @@ def _turnout(study: Study, signals: int) -> list[Finding]:
     """A study knows its sites, and only roughly how large its fleet is."""
     expected = study.workers or 0
     if study.has_sites and signals > expected:
-        message = (
-            f"{signals} sites were counted, and the study expects {expected}, so one may have sent twice"
-        )
+        count = f"{signals} sites were counted, and the study expects {expected}"
         cure = "`fedshot withdraw ID` takes a signal out, and for `combine` leave out its file"
-        return [Finding("extra-workers", f"{message} under two ids; {cure}")]
+        return [Finding("extra-workers", f"{count}, so one may have sent under two ids; {cure}")]
     if signals < expected * (1 if study.has_sites else LOW_TURNOUT):
         message = f"{signals:,} of the {expected:,} expected workers were counted; the fit describes those"
         return [Finding("missing-workers", message, fatal=False)]
@@ -109,40 +104,31 @@ def _edge(plan: Plan, solution: Solution) -> list[Finding]:
     return [Finding("edge-of-box", f"the estimate is at the edge of the search box; {cure}")]
 
 
-def _added_errors(plan: Plan, solution: Solution, widened: Widened, outside: int) -> list[Finding]:
-    if widened.pull > LARGEST_BIAS and not outside:
-        message = f"clipped signals could have moved the estimate by {_about(widened.pull)} standard errors"
-        return [Finding("clipping", f"{message}; {advice.next_round(plan)}")]
+def _bounds_too_large(plan: Plan, solution: Solution, widened: Widened, outside: int) -> list[Finding]:
+    pull = f"could move the estimate by {_about(widened.pull)} standard errors"
+    if widened.pull > LARGEST_BIAS and outside:
+        cure = "those workers name the column, so widen that in a new study"
+        return [Finding("abstained", f"{_outside(outside)}, which {pull}; {cure}")]
     if widened.pull > LARGEST_BIAS:
-        message = (
-            f"{_outside(outside)}, which could move the estimate by {_about(widened.pull)} standard errors"
-        )
-        return [
-            Finding("abstained", f"{message}; those workers name the column, so widen that in a new study")
-        ]
+        return [Finding("clipping", f"signals were clipped, which {pull}; {advice.next_round(plan)}")]
     if widened.bias > _largest_bias(plan, solution):
-        message = "the workers' losses were approximated too far from the answer, which may be off by"
-        return [
-            Finding(
-                "no-convergence",
-                f"{message} {_about(widened.bias)} standard errors; {advice.next_round(plan)}",
-            )
-        ]
+        cause = "the workers' losses were approximated too far from the answer"
+        size = f"which may be off by {_about(widened.bias)} standard errors"
+        return [Finding("no-convergence", f"{cause}, {size}; {advice.next_round(plan)}")]
+    return []
 
+
+def _why_wider(plan: Plan, solution: Solution, widened: Widened) -> list[Finding]:
     width = f"the intervals are up to {_about(widened.widening)} times as wide as a pooled fit's"
     if widened.widening > SLIGHT_WIDENING and widened.bias >= max(widened.noise, widened.pull):
-        cause = "to allow for approximating the workers' losses"
-        return [
-            Finding(
-                "approximate-errors", f"{width}, {cause}; to narrow them, {advice.next_round(plan)}", False
-            )
-        ]
+        cure = f"to narrow them, {advice.next_round(plan)}"
+        message = f"{width}, to allow for approximating the workers' losses; {cure}"
+        return [Finding("approximate-errors", message, fatal=False)]
     if widened.widening < NOTABLE_WIDENING:
         return []
     if widened.pull > widened.noise:
-        return [
-            Finding("coarse", f"{width}, to allow for workers who abstained or were clipped", fatal=False)
-        ]
+        message = f"{width}, to allow for workers who abstained or were clipped"
+        return [Finding("coarse", message, fatal=False)]
     cause = "privacy noise" if plan.study.epsilon else f"the method's own noise; {advice.for_noise(plan)}"
     # Groups measure their noise. Scores by row are themselves rounded, so then nothing checks the intervals.
     return [Finding("coarse", f"{width}, because of {cause}", fatal=isinstance(solution.scores, RowScores))]
@@ -175,9 +161,8 @@ def _clipping(study: Study, clipping: Clipping) -> list[Finding]:
 
 
 def _outside(workers: int) -> str:
-    return (
-        f"{workers:,} worker{'s' * (workers > 1)} abstained for a value outside the study's ranges or levels"
-    )
+    who = "1 worker" if workers == 1 else f"{workers:,} workers"
+    return f"{who} abstained for a value outside the study's ranges or levels"
 
 
 def _about(ratio: float) -> str:

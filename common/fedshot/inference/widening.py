@@ -20,8 +20,7 @@ from fedshot.study.standardise import null_coefficients
 # A study declares the response's spread to two digits, so it cannot show a smaller 1 − R².
 SMALLEST_DISPERSION = 0.02
 # Noise of a third of a standard error widens an interval by only 5%, and yet can move a coefficient by a
-# whole one.
-# So slight noise is counted four times over, until that has added this share to the pooled fit's variance.
+# whole one. So slight noise counts four times over, until that has added this share to the pooled variance.
 NOISE_MARGIN, LARGEST_MARGIN = 3.0, 0.16
 # The pull of a worker outside the ranges beside a typical worker's, of its one row beside a typical row's,
 # and of such a worker beside the strongest that answered.
@@ -36,38 +35,43 @@ class Widened(NamedTuple):
     pull: float  # and for the workers who abstained or were clipped
 
 
-@np.errstate(
-    over="ignore", invalid="ignore"
-)  # a bound can be infinite, and is then only compared with a limit
-def widen(plan: Plan, solution: Solution, sandwich: Uncertainty, *, workers: int, outside: float) -> Widened:
+@np.errstate(over="ignore", invalid="ignore")  # an infinite bound is only compared with a limit
+def widen(plan: Plan, solution: Solution, sandwich: Uncertainty, workers: int, outside: float) -> Widened:
     """`outside` counts the workers whose pull on the fit is missing from it."""
     variances, inverse = plan.coordinates.variances, solution.inverse_curvature
     total = np.maximum(variances(sandwich.covariance), 1e-300)
-    pooled = np.minimum(_row_dispersion(plan, solution) * variances(inverse), total / 2)
-    if solution.added_noise is not None:
-        added = variances(inverse @ solution.added_noise @ inverse + solution.extra_covariance)
-        pooled = np.where(added <= total / 2, total - added, pooled)
-    pooled = np.maximum(pooled, 1e-300)
-    margins = np.minimum(NOISE_MARGIN * (total - pooled), LARGEST_MARGIN * pooled) * (pooled > total / 2)
+    pooled = _pooled_variances(plan, solution, total)
+    is_slight = pooled > total / 2
+    margins = is_slight * np.minimum(NOISE_MARGIN * (total - pooled), LARGEST_MARGIN * pooled)
+    pulls = outside**2 * _outlier_shares(plan, solution, workers) * pooled if outside else 0 * pooled
 
+    # The errors grow where the curvature may be overstated, as one that barely clears its noise probably is.
     stretch = np.eye(plan.d) + np.dot(inverse, solution.curvature_error)
-    # A curvature that only just clears its noise was probably raised by that noise.
     stretch += np.linalg.matrix_power(solution.curvature_floor * inverse, 3) / 2
     bias = np.dot(inverse, np.dot(solution.approximation, inverse))
     covariance = stretch @ sandwich.covariance @ stretch.T + bias
-    pulls = outside**2 * _outlier_shares(plan, solution, workers) * pooled if outside else 0 * pooled
-    # Each coefficient has its own margin, and keeps at least the sandwich's variance.
+
+    # Each coefficient keeps at least the sandwich's variance. Its correlations stay as they are.
     wanted = np.maximum(variances(covariance), total) + margins + pulls
     scales = np.sqrt(wanted / np.maximum(variances(covariance), 1e-300))
     rescale = np.linalg.solve(plan.coordinates.basis, scales[:, None] * plan.coordinates.basis)
-    covariance = rescale @ covariance @ rescale.T
     return Widened(
-        uncertainty=replace(sandwich, covariance=covariance),
-        widening=max(_largest(variances(covariance) / pooled), 1.0),
+        uncertainty=replace(sandwich, covariance=rescale @ covariance @ rescale.T),
+        widening=max(_largest(wanted / pooled), 1.0),
         noise=_largest(total / pooled - 1),
         bias=_largest(variances(bias) / total),
         pull=_largest(pulls / total),
     )
+
+
+def _pooled_variances(plan: Plan, solution: Solution, total: Floats) -> Floats:
+    """(d,) from the sandwich's, as the top of this file says."""
+    variances, inverse = plan.coordinates.variances, solution.inverse_curvature
+    pooled = np.minimum(_row_dispersion(plan, solution) * variances(inverse), total / 2)
+    if solution.added_noise is not None:
+        added = variances(inverse @ solution.added_noise @ inverse + solution.extra_covariance)
+        pooled = np.where(added <= total / 2, total - added, pooled)
+    return np.asarray(np.maximum(pooled, 1e-300))
 
 
 def _outlier_shares(plan: Plan, solution: Solution, workers: int) -> Floats:
@@ -79,9 +83,8 @@ def _outlier_shares(plan: Plan, solution: Solution, workers: int) -> Floats:
     if isinstance(solution.scores, GroupScores):
         squares = (solution.scores.values @ solution.inverse_curvature @ plan.coordinates.basis.T) ** 2
         by_chance = 2 * np.log(len(squares)) / len(squares)  # the largest of so many normal ones
-        shares += FURTHER_OUT**2 * np.maximum(
-            squares.max(axis=0) / (squares.sum(axis=0) + 1e-300) - by_chance, 0
-        )
+        largest = squares.max(axis=0) / (squares.sum(axis=0) + 1e-300)
+        shares += FURTHER_OUT**2 * np.maximum(largest - by_chance, 0)
     return shares
 
 

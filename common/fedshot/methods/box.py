@@ -45,8 +45,7 @@ NODE_DISTANCE = 0.45
 TOLERANCE, PRIVATE_TOLERANCE = 0.15, 3.0
 # A higher degree must leave each coefficient this many bits, or rounding costs more than the degree gains.
 HIGHER_DEGREE_BITS = 1.5
-# Times the guesses at the error of the polynomial, which bound nothing. At a kink a series converges more
-# slowly.
+# Times the guesses at the polynomial's error, which bound nothing. At a kink a series converges slowly.
 SAFETY, SAFETY_AT_A_KINK = 3.0, 8.0
 UNKNOWN_CLIPPING = 0.1  # the standard error of the share of signals that were clipped
 # Sizes of a worker's coefficients, in typical ones: where privacy clips them, and where rounding may.

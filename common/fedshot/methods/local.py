@@ -48,9 +48,7 @@ WIDEST_FIRST_QUARTIC, WIDEST_QUARTIC = 24, 32
 QUADRATIC_BITS, QUARTIC_BITS, SITE_BITS = 6, 24, 48
 EXPONENT_BITS = 6  # for each polynomial
 LARGEST_MOMENT = 2.0**16  # of a row at the end of the ranges; a tally leaves 2²⁴ more for outlying columns
-# The plan's first prior, for each standardised coefficient. It only makes sure that a worker's own fit
-# exists.
-FAINT_PRIOR = 1e-6
+FAINT_PRIOR = 1e-6  # on each standardised coefficient; it only makes sure that a worker's own fit exists
 CELLS = 1 << 40  # so many that no two sites share one
 PINNED = 1e15  # the curvature of a prior that no rows can move
 
@@ -123,27 +121,24 @@ class LocalPolynomial(Statistic):
     def default_bits(cls, draft: Plan) -> int:
         if has_few_workers(draft):
             return _bits(_blocks(draft, _degrees(draft, quartic=True), draft.study.has_sites, SITE_BITS))
-        return max(
-            FLEET_BITS * draft.d, _bits(_blocks(draft, _degrees(draft, quartic=False), False, FINE_BITS))
+        quadratics = _blocks(
+            draft, _degrees(draft, quartic=False), counts_dropped=False, entry_bits=FINE_BITS
         )
+        return max(FLEET_BITS * draft.d, _bits(quadratics))
 
     @classmethod
     def choose(cls, draft: Plan, uplink: type[Uplink]) -> Choices:
-        spreads, counts_dropped = z_spreads(draft), draft.study.has_sites
-        counts_dropped &= (
-            uplink.fewest_bits(_blocks(draft, _degrees(draft, quartic=False), True)) <= draft.bits
-        )
-        quartic_fits = (
-            uplink.fewest_bits(_blocks(draft, _degrees(draft, quartic=True), counts_dropped)) <= draft.bits
-        )
+        def fits(quartic: bool, counts_dropped: bool) -> bool:
+            return uplink.fewest_bits(_blocks(draft, _degrees(draft, quartic), counts_dropped)) <= draft.bits
+
+        spreads, highest_label = z_spreads(draft), marginal(draft.study, draft.formula.response).high
+        counts_dropped = draft.study.has_sites and fits(quartic=False, counts_dropped=True)
         settings = Settings(
-            degrees=_degrees(draft, quartic=quartic_fits),
+            degrees=_degrees(draft, quartic=fits(quartic=True, counts_dropped=counts_dropped)),
             spreads=spreads.tolist(),
             centre=[0.0] * draft.d,
             curvature=np.diag(FAINT_PRIOR * spreads**2).tolist(),
-            largest_slope=1.0
-            if draft.model.scaled
-            else max(marginal(draft.study, draft.formula.response).high, 1),
+            largest_slope=1.0 if draft.model.scaled else max(highest_label, 1),
             counts_dropped=counts_dropped,
         )
         return Choices(settings, magnitudes={})
@@ -176,8 +171,7 @@ class LocalPolynomial(Statistic):
 
     def recentre(self, waves: Sequence[Wave]) -> Settings:
         sites = self._added(_together(waves).sums())
-        # As if each standardised coefficient were known to ±1. It steadies the first centres; no result has
-        # it.
+        # As if each standardised coefficient were known to ±1, which steadies the first centres.
         steadying = Quadratic.around(np.zeros(self.plan.d), np.diag(self.spreads**2))
         penalty = self.plan.penalty * sites.rows.sum() + steadying
         centre, _ = sites.minimum(penalty, self.centre)
@@ -199,6 +193,7 @@ class LocalPolynomial(Statistic):
         added_noise = self._gradient_noise(point, sums)
         if "meat" in self.monomials:  # rounding may have made it too small by this much
             added_noise += self._curvature_floor(point, sums, "meat") * np.eye(plan.d)
+        of_counts = 0.0 if plan.model.largest_curvature else loss.error_of_counts(scores.covariance)
         return Solution(
             point=point,
             converged=converged,
@@ -209,8 +204,7 @@ class LocalPolynomial(Statistic):
             curvature_floor=self._curvature_floor(point, sums, "loss"),
             scores=scores,
             added_noise=added_noise,
-            approximation=loss.error
-            + (0 if plan.model.largest_curvature else loss.error_of_counts(scores.covariance)),
+            approximation=loss.error + of_counts,
             curvature_error=loss.curvature_error,
             curvature_as_measured=loss.curvature_as_measured,
             clipping=Clipping(share=max(sums.clipped.values()) / sums.workers),
@@ -249,9 +243,8 @@ def _nearly_separated(plan: Plan, outlier: Outlier | None) -> list[Finding]:
         return []
     outcome, terms = plan.formula.response.variable, terms_along(plan, outlier.direction[:, None])
     message = f"some rows' {outcome} is predicted perfectly, or nearly, so the fit may run away in: {terms}"
-    return [
-        Finding("separation", f"{message}; drop a term, or if their outcomes do vary, {next_round(plan)}")
-    ]
+    cure = f"drop a term, or if their outcomes do vary, {next_round(plan)}"
+    return [Finding("separation", f"{message}; {cure}")]
 
 
 def _together(waves: Sequence[Wave]) -> Wave:

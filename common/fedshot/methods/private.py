@@ -219,7 +219,6 @@ def _slope_bound(plan: Plan) -> float:
     if plan.model.scaled:
         return min(spreads, largest_residual(plan))
     # A likelihood's slope has the curvature as its variance. The 1 leaves room for a rare event.
-    # Counts whose declared spread is far larger than that are taken to have half of it left in their
-    # residuals.
+    # Counts whose declared spread is far larger than that are taken to leave half of it unexplained.
     declared = plan.study.columns[plan.formula.response.variable].spread or 0
     return float(spreads * max((HEAVY_ROW * typical_curvature(plan)) ** 0.5, declared / 2) + 1)

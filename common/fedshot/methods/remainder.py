@@ -145,8 +145,7 @@ class Remainder:
         ]
         line = level[:, None] + incline[:, None] * rows.t if monomials.degree == 4 else 0
         left = w * ((at_u + self._growth) ** 2 - (at_u + line) ** 2)
-        # Where the line fits, the shape of what is left depends on the real rows' tails, so only its mean is
-        # used.
+        # Where the line fits, the shape of what is left depends on the real tails, so only its mean is used.
         is_followed = np.maximum(np.abs(level), np.abs(incline)) < LARGEST_GROWTH
         margin = 1.0 if self.plan.model.largest_curvature else STEEP_MARGIN
         left = np.where(is_followed[:, None], rows.mean(left)[:, None], margin * left)
@@ -167,8 +166,7 @@ class _MadeUpRows:
             (moments.mean(1, 1) - mean_t * mean_s) / np.sqrt(variance_t * variance_s), -1, 1
         )
 
-        # A long tail is a share of the rows with a wider normal distribution, while the rest stay at the
-        # mean.
+        # A long tail is a share of the rows with a wider normal distribution, and the rest at the mean.
         in_tail, normal = 3 / moments.kurtosis[:, None], T_WEIGHTS / T_WEIGHTS.sum()
         t_shares = in_tail * normal + (1 - in_tail) * (np.abs(T_NODES) < 1e-9)
         standard_t = np.repeat(T_NODES / np.sqrt(in_tail), len(S_NODES), axis=1)

@@ -131,6 +131,5 @@ class RowSumCarrier(VectorCarrier):
 
     def read(self, tally: Tally, sums: Sums) -> None:
         super().read(tally, sums)
-        sums.variances[self.block.name] += (
-            sums.workers * 4.0**-SIGNIFICANT_BITS / 12
-        )  # the tally's own rounding
+        step = 2.0**-SIGNIFICANT_BITS  # of the tally, which rounds too
+        sums.variances[self.block.name] += sums.workers * step**2 / 12

@@ -39,7 +39,7 @@ def test_unlike_sites_reach_the_pooled_fit_in_one_round(file, formula, family, t
     name = term if isinstance(term, str) else list(result.estimate)[term]
     assert (result.reliable, result.findings) == (True, [])
     assert result.estimate[name] == pytest.approx(value, abs=0.02 * error)
-    assert result.std_error[name] == pytest.approx(error, rel=0.07)
+    assert result.std_error[name] == pytest.approx(error, rel=0.11)
     assert result.pooled[name] == pytest.approx(value, abs=0.001 * error)
 
 
@@ -49,7 +49,7 @@ def test_counts_are_fitted_at_any_scale(scale):
     result = by_site(table.assign(trade=table.trade * scale), "trade ~ x", "poisson", hand=True)
     assert result.reliable
     assert result.estimate["x"] == pytest.approx(-0.669845, abs=0.002)
-    assert result.std_error["x"] == pytest.approx(0.05832, rel=0.1)
+    assert result.std_error["x"] == pytest.approx(0.05832, rel=0.12)
 
 
 @pytest.mark.parametrize("rows", [3000, 100_000])

@@ -56,7 +56,9 @@ def assert_near_the_frozen_result(result, name):
     assert result.reliable == expected["reliable"], result.findings
     errors = numbers(expected["std_error"])
     assert (np.abs(numbers(result.estimate) - numbers(expected["estimate"])) < 0.25 * errors).all()
-    assert numbers(result.std_error) == pytest.approx(errors, rel=0.1)
+    ratios = numbers(result.std_error) / errors
+    assert ratios.min() > 0.9
+    assert ratios.max() < (1.5 if "private" in name else 1.1)  # which now allow for their long tails
 
 
 def test_there_is_a_study_for_each_released_method_and_form():

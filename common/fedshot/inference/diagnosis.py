@@ -12,8 +12,8 @@ from fedshot.study.declared import marginal, second_moments, term_means
 # Noise of this share of the strongest curvature could hide an ordinary direction, and not only an empty one.
 # Where the study gives only ranges, ordinary directions can be far weaker.
 LOUD_NOISE, FAINT_NOISE = 0.01, 1e-5
-# And one that only just clears the floor of privacy noise was then probably lifted over it by that noise.
-CLEAR_OF_PRIVACY_NOISE = 2.0
+# A curvature that only just clears the floor of privacy noise was probably lifted over it, above all then.
+CLEAR_OF_NOISE, FAR_CLEAR_OF_NOISE = 1.25, 2.0
 INVOLVED = 0.25  # a term is named if its part in a direction is this share of the largest
 
 # Where an outcome is separated, the curvature fades as the fit runs away, and the residuals fade faster.
@@ -30,7 +30,9 @@ def diagnose(plan: Plan, solution: Solution) -> list[Finding]:
 
 def _weak_curvature(plan: Plan, solution: Solution) -> list[Finding]:
     is_vague = bool(has_vague_column(plan).any())
-    floor = solution.curvature_floor * (CLEAR_OF_PRIVACY_NOISE if plan.study.epsilon and is_vague else 1)
+    floor = solution.curvature_floor
+    if plan.study.epsilon:
+        floor *= FAR_CLEAR_OF_NOISE if is_vague else CLEAR_OF_NOISE
     eigenvalues, eigenvectors, clear = spectrum(solution.curvature, floor)
     bends_down = eigenvalues[0] < -max(floor, NEGLIGIBLE * eigenvalues[-1])
     if bends_down or (clear.all() and not solution.converged):

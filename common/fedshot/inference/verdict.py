@@ -12,6 +12,7 @@ import numpy as np
 
 from fedshot.inference import advice
 from fedshot.inference.diagnosis import diagnose
+from fedshot.inference.tails import allowing_for_tails
 from fedshot.inference.uncertainty import Uncertainty, uncertainty_of
 from fedshot.inference.widening import Widened, widen
 from fedshot.models.rows import Abstention
@@ -44,6 +45,7 @@ class Verdict:
 
 
 def judge(plan: Plan, solution: Solution, workers: int, abstentions: Counter[int]) -> Verdict:
+    solution = allowing_for_tails(plan, solution)
     uncertainty, outside = uncertainty_of(solution), abstentions[Abstention.OUTSIDE]
     faults = [] if solution.scores is None else diagnose(plan, solution)
     findings = [

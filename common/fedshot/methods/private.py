@@ -22,11 +22,11 @@ from fedshot.protocol.blocks import Magnitude, Measurements, Vector
 from fedshot.protocol.estimator import Wave
 from fedshot.protocol.noise import Noise
 from fedshot.protocol.plan import Plan
-from fedshot.protocol.solution import Finding, Solution
+from fedshot.protocol.solution import Finding
 from fedshot.protocol.statistic import Choices, Start
 from fedshot.protocol.sums import Sums
 from fedshot.protocol.triangles import symmetric, triangle_entries, triangle_indices
-from fedshot.protocol.typical import largest_residual, lopsidedness, typical_curvature, z_spreads
+from fedshot.protocol.typical import largest_residual, typical_curvature, z_spreads
 from fedshot.protocol.uplink import Uplink
 from fedshot.study import Positive
 
@@ -45,10 +45,6 @@ HEAVY_ROW = 2.0
 FULL_WEIGHT, FULL_WEIGHT_WITH_RIDGE = 1.5, 4.0
 # Slopes are bounded at so many spreads in a fleet of 10⁵. Less means less noise, and more bias from clipping.
 SLOPE_SPREADS = 3.5
-MISFIT = (
-    0.12  # the weighted fits of the real tables lie up to this share of the effect from their pooled fits
-)
-OVERDISPERSED = 3.0  # the variance of counts over their mean; covariates alone seldom explain more
 # Shares of the signals. In waves the curvature only steers, so it gets just enough reports to know each
 # eigenvalue to about a tenth. With one plan it multiplies the whole way from the origin to the answer.
 CURVATURE_REPORTS, ONE_PLAN_CURVATURE_SHARE, SIZE_SHARE = 2000, 0.4, 0.04
@@ -167,19 +163,6 @@ class BoundedExpansion(ExpansionAtCentre):
             clipped_std_error=sums.clipped_std_error,
         )
 
-    def solve(self, waves: Sequence[Wave]) -> Solution:
-        """No signal shows how far the weights move the fit of a model that is only roughly right. Models are
-        least right in a long tail, so the intervals allow for that by a share of the covariates' effect.
-        """
-        solution = super().solve(waves)
-        moves = solution.point * self.spreads * np.logical_not(self.plan.formula.is_intercept)  # in eta
-        effect = float(np.linalg.norm(moves))
-        if self.plan.model.scaled:  # the model can be no further off than its residuals are large
-            effect = min(effect, max(1 - effect**2, 0.01) ** 0.5)
-        long_tails = np.clip(lopsidedness(self.plan) - 0.5, 0, 1) + 2 * _is_overdispersed(self.plan)
-        allowance = MISFIT * effect * long_tails
-        return replace(solution, extra_covariance=np.diag((allowance / self.spreads) ** 2))
-
     def settings_at(self, estimate: Estimate, latest: Sequence[Wave]) -> Settings:
         plan, full_weight = self.plan, self.settings.full_weight
         bound = msgspec.convert(latest[-1].plan.settings, Settings).gradient_bound * 2 ** _doublings(latest)
@@ -188,12 +171,6 @@ class BoundedExpansion(ExpansionAtCentre):
             bound = max(bound, full_weight * _slope_bound(plan) * min(1, 2 / plan.study.mean_rows**0.5))
         bound = min(bound, full_weight * (plan.model.largest_slope or np.inf))
         return msgspec.structs.replace(self.settings, centre=estimate.centre.tolist(), gradient_bound=bound)
-
-
-def _is_overdispersed(plan: Plan) -> bool:
-    """Whether counts are declared to vary so much that the largest will be clipped."""
-    declared = plan.study.columns[plan.formula.response.variable].spread or 0
-    return not plan.model.largest_curvature and declared**2 > OVERDISPERSED * typical_curvature(plan)
 
 
 def _entries(plan: Plan) -> dict[str, int]:

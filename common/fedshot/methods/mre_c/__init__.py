@@ -115,7 +115,8 @@ class MreC(Statistic):
         point = refined.point if plan.study.refine else on_grid
         bias = np.outer(refined.bias, refined.bias) + np.outer(point - refined.point, point - refined.point)
         # The fit was kept because its curvature cleared the noise. Where that has heavy tails, it may be why.
-        lifted = 0.0 if plan.model.largest_curvature else refined.curvature_floor * rows
+        is_gentle = plan.model.smooth and plan.model.largest_curvature
+        lifted = 0.0 if is_gentle else refined.curvature_floor * rows
         smoothing = rows * smoothing_error(plan, self.tree, refined)
         return replace(
             solution,

@@ -137,3 +137,11 @@ def test_a_worker_that_counted_nothing_is_not_lost_among_those_that_share_its_gr
         ).compared
         assert largest_gap(result) < min(result.widening, 3) or not result.reliable
         assert result.reliable or workers > 100
+
+
+def test_a_robust_fit_over_sites_follows_a_long_tail():
+    keys = {"family": "huber", "threshold": 20, "worker_column": "origin"}
+    result = fedshot.fit("arr_delay ~ dep_delay", FLIGHTS, **keys).compared
+    assert result.reliable
+    assert largest_gap(result) < 1
+    assert fedshot.fit("arr_delay ~ dep_delay", FLIGHTS, rounds=2, **keys).result.widening < 1.1

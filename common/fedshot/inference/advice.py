@@ -17,9 +17,9 @@ def next_round(plan: Plan) -> str:
 
 
 def for_noise(plan: Plan) -> str:
-    # The later rounds of any method send a gradient at the answer, which loses nothing but its rounding.
-    is_rounding = plan.study.bits is not None and plan.method not in ("mre-c", "average", "one-bit")
-    return "raise `bits`" if is_rounding else next_round(plan)
+    """More bits buy MRE-C more sub-signals, and the others finer rounding, if the study made them scarce."""
+    is_scarce = plan.study.bits is not None and plan.method not in ("average", "one-bit")
+    return "raise `bits`" if is_scarce or plan.method == "mre-c" else next_round(plan)
 
 
 def for_the_study(plan: Plan, workers: int, findings: list[Finding]) -> list[Finding]:

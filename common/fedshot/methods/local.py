@@ -151,7 +151,8 @@ class LocalPolynomial(Statistic):
         return first._replace(settings=replace(first.settings, centre=start.point.tolist(), curvature=pinned))
 
     def measure(self, objective: Objective, public: Noise) -> Measurements:
-        fits = site_fits(objective, self.plan.penalty + self.prior * (1 / objective.rows), self.centre)
+        penalty = self.plan.penalty + self.prior * (1 / objective.rows)
+        fits = site_fits(objective, penalty, self.centre, is_scaled=self.plan.model.scaled)
         if not self.plan.study.has_sites and not self.plan.model.scaled:
             fits = near_the_centre(objective, fits, self.centre, intercept_direction(self.plan))
         pieces = in_pieces(objective) if self.plan.model.additive else [objective]

@@ -19,12 +19,15 @@ from fedshot.models.quadratic import NEGLIGIBLE, Quadratic
 
 TOLERANCE = 1e-6  # any point near a site's own fit serves as well as the fit itself
 SHARED_MOVE = 0.02  # its penalty, which only keeps the fit of a site with no events finite
+# The penalty's strength where eta is in the response's units. A long tail's rows then rightly move far, and a
+# robust loss, whose slope is bounded, could not carry them there against the full penalty.
+SLIGHT = 1e-3
 FARTHEST_SHARED_MOVE = 2.0  # in eta
 OVERDISPERSION = 0.25  # at a site too small to show it, counts are taken to vary by half their mean
 MOST_ROWS = 1 << 14  # from which leverages are taken; a site with more hardly needs them
 
 
-def site_fits(objective: Objective, penalty: Quadratic, centre: Floats) -> Floats:
+def site_fits(objective: Objective, penalty: Quadratic, centre: Floats, *, is_scaled: bool) -> Floats:
     """(k, d). `penalty` is the plan's, for one row."""
     starts = np.tile(centre, (objective.workers, 1))
     if objective.quadratic:  # it is sent exactly, from wherever
@@ -41,6 +44,8 @@ def site_fits(objective: Objective, penalty: Quadratic, centre: Floats) -> Float
         pull = (strengths[:, None, None] * own_moves + shared_move) / objective.rows
         return minimise(_Drawn(objective, centre, pull), penalty, starts, tolerance=TOLERANCE).points
 
+    if is_scaled:
+        return fit(np.full(objective.workers, SLIGHT), starts)
     fits = fit(np.ones(objective.workers), starts)
     strengths = np.maximum(_dispersions(objective, fits), 1)
     return fits if (strengths == 1).all() else np.where(strengths[:, None] > 1, fit(strengths, fits), fits)

@@ -20,6 +20,7 @@ from fedshot.protocol.typical import intercept_direction
 # even if the loss falls for ever. Further still, the polynomials say nothing.
 FARTHEST_MOVE, GIVEN_UP = 1.5, 2.5
 LEVERS = 6.0  # times a row's leverage: how far it can raise a standard error by crossing a kink
+CROSSING_MOVE = 0.03  # of a typical row, in bend lengths, from which a lever may well have crossed
 MOST_STEPS = 50
 LONGEST_STEP = 1.0  # as a root mean square in eta
 SHORTEST_STEP = 1e-3  # in the standard errors that the curvature implies
@@ -157,7 +158,12 @@ class SiteSums:
             meat, error = (meat + gained, error) if self.plan.model.quadratic else (meat, error + gained)
 
         # A row that crosses a kink takes all its curvature away, and its score is then at its largest.
-        lost = 0 if self.plan.model.smooth or moments.degree < 4 else LEVERS * moments.by_leverage(curvature)
+        lost: Floats | float = 0.0
+        if not self.plan.model.smooth and moments.degree == 4:
+            move = mean_square_move**0.5 / self.plan.model.bend_length(
+                (slope_variance / row_curvature) ** 0.5
+            )
+            lost = LEVERS * min(move / CROSSING_MOVE, 1) * moments.by_leverage(curvature)
         return replace(as_sent, meat=lambda: meat, error=error, curvature_error=lost)
 
     def _at(self, point: Floats, name: str) -> Derivatives:

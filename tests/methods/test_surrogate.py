@@ -139,7 +139,7 @@ def test_moments_give_the_polynomial_and_its_derivatives():
     rng = np.random.default_rng(10)
     u, weights, point = rng.normal(size=(7, 3)), rng.normal(size=(5, 7)), rng.normal(size=3)
     monomials = Monomials(3, 4)
-    polynomial = monomials.moments(u, weights) * monomials.multiplicities
+    polynomial = monomials.moments(u, weights[None])[0] * monomials.multiplicities
 
     def by_row(order):
         return np.polynomial.polynomial.polyval(

@@ -5,9 +5,11 @@ from functools import cache
 from queue import SimpleQueue
 
 import numpy as np
+import pandas as pd
 import pytest
 from msgspec.structs import replace
 
+import fedshot
 from calls import drafted, edited, plan_file, requests_of, stub_of
 from fedshot.api import with_pooled
 from fedshot.errors import FedshotError
@@ -18,7 +20,8 @@ from fedshot.protocol.steps import encode_rows
 from fedshot.protocol.wire import Signals
 from fedshot.v1 import fedshot_pb2 as pb
 from fedshot_worker import Client, Fleet
-from harness import wait_for
+from harness import FLIGHTS, wait_for
+from made_up import numbers
 
 
 def sorted_table(workers):
@@ -177,3 +180,20 @@ def test_replicas_share_one_study(serve, postgres, tmp_path):
     assert_near_pooled(addresses[0], Fleet(columns, addresses[0]))
     with Client(addresses[0]) as first, Client(addresses[1]) as second:
         assert (first.status(), first.result()) == (second.status(), second.result())
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_fleets_that_come_one_airport_after_another_are_right_or_flagged(aggregator, seed):
+    flights = (
+        pd.read_csv(FLIGHTS)
+        .dropna()
+        .assign(late=lambda rows: rows.arr_delay > 15, id=lambda rows: rows.index)
+    )
+    keys = {"family": "logistic", "worker_column": "id", "seed": seed, "patience": 0.05}
+    study = fedshot.draft_study(flights, "late ~ dep_delay + distance + origin", **keys)
+    served = aggregator(fedshot.plan_study(study))
+    for _, rows in flights.groupby("origin"):
+        Fleet(rows, served.address).send(relay=True)
+    result, pooled = served.result(), fedshot.fit(study, flights).compared.pooled
+    gaps = np.abs(numbers(result.estimate) - numbers(pooled))
+    assert (gaps < 1.5 * numbers(result.std_error)).all() or not result.reliable

@@ -152,7 +152,7 @@ class LocalPolynomial(Statistic):
 
     def measure(self, objective: Objective, public: Noise) -> Measurements:
         penalty = self.plan.penalty + self.prior * (1 / objective.rows)
-        fits = site_fits(objective, penalty, self.centre, is_scaled=self.plan.model.scaled)
+        fits = site_fits(objective, penalty, self.centre, self.plan.model)
         if not self.plan.study.has_sites and not self.plan.model.scaled:
             fits = near_the_centre(objective, fits, self.centre, intercept_direction(self.plan))
         pieces = in_pieces(objective) if self.plan.model.additive else [objective]

@@ -68,19 +68,20 @@ class Monomials:
         return np.asarray((polynomials[:, raised[:lower]] * powers[:lower]) @ direction)
 
     def moments(self, rows: Floats, weights: Floats) -> Floats:
-        """(count,) each monomial summed over (n, d) rows, with the (n,) weights[k] for those of degree k.
+        """(sets, count) each monomial summed over (n, d) rows. Those of degree k take weights[set, k], (n,).
 
         Times `multiplicities`, these are the coefficients in x of Σ_rows Σ_k weights[k]·(row·x)^k. A monomial
         is the product of two of half its degree, so a whole degree takes one matrix product.
         """
-        halves = self._factors[: (self.degree + 3) // 2]
-        totals = [np.zeros((len(halves[k // 2]), len(halves[k - k // 2]))) for k in range(self.degree + 1)]
+        halves, degrees = self._factors[: (self.degree + 3) // 2], range(self.degree + 1)
+        totals = [np.zeros((len(weights), len(halves[k // 2]), len(halves[k - k // 2]))) for k in degrees]
         for first, stop in spans(0, len(rows), ROWS_IN_CACHE):
-            columns = rows[first:stop].T
+            columns = np.ascontiguousarray(rows[first:stop].T)
             values = [columns if half.shape[1] == 1 else columns[half].prod(axis=1) for half in halves]
-            for k, total in enumerate(totals):
-                total += (values[k // 2] * weights[k, first:stop]) @ values[k - k // 2].T
-        return np.concatenate([total[places] for total, places in zip(totals, self._halves, strict=True)])
+            for k, by_set in enumerate(totals):
+                for total, own in zip(by_set, weights[:, k, first:stop], strict=True):
+                    total += (values[k // 2] * own) @ values[k - k // 2].T
+        return np.hstack([total[:, *places] for total, places in zip(totals, self._halves, strict=True)])
 
     @cached_property
     def multiplicities(self) -> Floats:

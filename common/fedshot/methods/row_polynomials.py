@@ -35,14 +35,15 @@ def summed_moments(
         expansion = piece.expand(fits)
         cubics = piece.cubic_slopes(fits) if quartic else np.zeros(0)
         at_fit = (expansion.directions @ fits[..., None])[..., 0]
-        for name, monomials in wanted.items():
-            if name == "distance":
-                in_t = np.multiply.outer(np.eye(monomials.degree + 1)[-1], expansion.curvatures)
-            else:
-                in_t = _quadratic(name, expansion) if monomials.degree == 2 else _quartic(name, cubics)
-            weights = _shifted(in_t, at_fit)
+        # Polynomials of one degree share the costly part, which is the rows' own monomials.
+        for monomials in dict.fromkeys(wanted.values()):
+            names = [name for name in wanted if wanted[name] is monomials]
+            weights = np.array(
+                [_shifted(_in_t(name, monomials, expansion, cubics), at_fit) for name in names]
+            )
             for worker, rows in enumerate(expansion.directions):
-                moments[name][worker] += monomials.moments(rows, weights[:, worker])
+                for name, own in zip(names, monomials.moments(rows, weights[:, :, worker]), strict=True):
+                    moments[name][worker] += own
     return moments
 
 
@@ -55,6 +56,13 @@ def slope_as_sent(objective: Objective, degree: int, t: Floats) -> tuple[Floats,
         in_t = _quadratic("loss", objective.expand(origin))
     at_t = _shifted(in_t, -t)
     return at_t[1], 2 * at_t[2]
+
+
+def _in_t(name: str, monomials: Monomials, expansion: Expansion, cubics: Floats) -> Floats:
+    """(degree + 1, k, n) each row's coefficients of 1, t, t² and so on."""
+    if name == "distance":
+        return np.asarray(np.multiply.outer(np.eye(monomials.degree + 1)[-1], expansion.curvatures))
+    return _quadratic(name, expansion) if monomials.degree == 2 else _quartic(name, cubics)
 
 
 def _quadratic(name: str, expansion: Expansion) -> Floats:

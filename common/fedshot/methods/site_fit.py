@@ -13,6 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedshot.arrays import Floats, Ints
+from fedshot.models import Model
 from fedshot.models.newton import Derivatives, Function, minimise
 from fedshot.models.objective import Objective
 from fedshot.models.quadratic import NEGLIGIBLE, Quadratic
@@ -27,26 +28,28 @@ OVERDISPERSION = 0.25  # at a site too small to show it, counts are taken to var
 MOST_ROWS = 1 << 14  # from which leverages are taken; a site with more hardly needs them
 
 
-def site_fits(objective: Objective, penalty: Quadratic, centre: Floats, *, is_scaled: bool) -> Floats:
+def site_fits(objective: Objective, penalty: Quadratic, centre: Floats, model: Model) -> Floats:
     """(k, d). `penalty` is the plan's, for one row."""
     starts = np.tile(centre, (objective.workers, 1))
     if objective.quadratic:  # it is sent exactly, from wherever
         return minimise(objective, penalty, starts).points
-    z = objective.expand(centre).directions[:, :: -(-objective.rows // MOST_ROWS)]
+    step = -(-objective.rows // MOST_ROWS) if model.additive else 1
+    z = (objective.subset(slice(None, None, step)) if step > 1 else objective).expand(centre).directions
     mean = z.mean(axis=1, keepdims=True)
     centred = z - mean
-    leverages = (centred @ np.linalg.pinv(centred.mT @ centred, NEGLIGIBLE, hermitian=True) * centred).sum(
-        axis=2
-    )
+    inverse = np.linalg.pinv(centred.mT @ centred, NEGLIGIBLE, hermitian=True)
+    leverages = (centred @ inverse * centred).sum(axis=2)
     own_moves, shared_move = (centred * leverages[..., None]).mT @ centred, SHARED_MOVE * mean.mT @ mean
 
     def fit(strengths: Floats, starts: Floats) -> Floats:
         pull = (strengths[:, None, None] * own_moves + shared_move) / objective.rows
         return minimise(_Drawn(objective, centre, pull), penalty, starts, tolerance=TOLERANCE).points
 
-    if is_scaled:
+    if model.scaled:
         return fit(np.full(objective.workers, SLIGHT), starts)
     fits = fit(np.ones(objective.workers), starts)
+    if model.has_binary_labels:  # which cannot vary more than their curvature says
+        return fits
     strengths = np.maximum(_dispersions(objective, fits), 1)
     return fits if (strengths == 1).all() else np.where(strengths[:, None] > 1, fit(strengths, fits), fits)
 

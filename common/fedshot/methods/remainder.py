@@ -28,7 +28,7 @@ from fedshot.methods.row_polynomials import slope_as_sent
 from fedshot.models.newton import Derivatives
 from fedshot.models.quadratic import at_least, spectrum
 from fedshot.protocol.plan import Plan
-from fedshot.protocol.typical import intercept_direction, typical_offset
+from fedshot.protocol.typical import intercept_direction, tail_factor, typical_offset
 
 # Gauss-Hermite rules for t, and for the part of s that t does not explain.
 T_NODES, T_WEIGHTS = hermegauss(5)
@@ -119,6 +119,8 @@ class Remainder:
         # (d, d) each. By Cauchy-Schwarz, a group's error along v is at most its misfit times √(Σ w · Σ
         # w·(z·v)²).
         aligned = np.minimum(ALIGNED[moments.degree] * np.sqrt(moments.kurtosis / 3), 1)
+        if moments.degree == 2:  # which shows no kurtosis, so the made-up rows have no long tail
+            aligned *= tail_factor(plan)
         misfit, curvatures = aligned * misfit, moments.total(0, 0, order=2)
         self.error = (misfit @ moments.weights) * np.tensordot(misfit, curvatures, 1)
         self.curvature_error = np.tensordot(ALIGNED[moments.degree] * misfit_of_curvature, curvatures, 1)
